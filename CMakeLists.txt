@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+project(packattn LANGUAGES CXX)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+include_directories(csrc)
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
+# Hides the static CUDA runtime's symbols, so that the module loads beside any torch.
+target_link_options(_C PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+
+# CPU kernels
+
+find_package(OpenMP REQUIRED)
+target_sources(_C PRIVATE csrc/cpu/attention.cpp csrc/cpu/plan.cpp csrc/cpu/schedule.cpp)
+target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+
+function(add_cpu_kernels name)
+  add_library(${name} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE PACKATTN_ISA=${name} PACKATTN_KERNEL=run_${name})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_link_libraries(_C PRIVATE ${name})
+endfunction()
+
+# Plainest first: of the standard library's inline functions, which every build emits, the linker keeps the first copy.
+add_cpu_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_cpu_kernels(avx2 ${avx2})
+  add_cpu_kernels(avx512 ${avx512})
+  add_cpu_kernels(avx512_bf16 ${avx512} -mavx512bf16 -DPACKATTN_BF16_DOT)
+endif()
+
+# CUDA kernels, when setup.py found a compiler
+
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/csrc/cuda/check_ptxas.cmake --)
+  foreach(architecture 80 90a)
+    string(REGEX REPLACE "a$" "" name "forward_sm${architecture}")
+    add_library(${name} OBJECT csrc/cuda/${name}.cu)
+    set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES ${architecture})
+    target_compile_options(${name} PRIVATE -lineinfo --expt-relaxed-constexpr -Xptxas=-v)
+    target_link_libraries(_C PRIVATE ${name})
+  endforeach()
+  target_compile_definitions(_C PRIVATE PACKATTN_CUDA)
+endif()

@@ -1,0 +1,35 @@
+// The CPU planner. python/packattn/plan.py describes what it writes.
+#pragma once
+
+#include "params.h"
+
+namespace packattn::cpu {
+
+// int32 or int64 offsets.
+struct Offsets {
+  const void* data;
+  bool wide;
+
+  int64_t operator[](int64_t index) const {
+    return wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+  }
+};
+
+// Where the documents of every batch row start: [batch, count + 1] offsets for the queries and for the keys.
+struct Documents {
+  Offsets query_offsets, key_offsets;
+  const bool* irregular;  // [batch, count], or null
+  int64_t count;
+  int32_t batch, query_tokens, key_tokens;
+};
+
+// Throws std::invalid_argument, naming `name`, unless the offsets rise from 0 to at most `tokens`.
+void check_offsets(const char* name, Offsets offsets, int64_t size, int64_t tokens);
+
+// Writes plan.queries and plan.keys: a query sees `left` and `right` keys around its own, within its document.
+void fill_spans(const Documents& documents, int64_t left, int64_t right, const Plan& plan);
+
+// Writes plan.class_ends and plan.slots.
+void list_slots(const Documents& documents, const Plan& plan);
+
+}  // namespace packattn::cpu

@@ -1,0 +1,276 @@
+// What the forward and the backward share: a tile's rows, the keys that they see, their addresses and their mask.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/functions.h"
+#include "cpu/panel.h"
+
+namespace packattn::cpu::PACKATTN_ISA {
+
+constexpr int kMaxHeadSize = 512;
+
+// Stands in for the rows that pad a matrix, and for those of a query that sees nothing, which may hold NaN.
+template <class T>
+constexpr T kZeros[kMaxHeadSize] = {};
+
+template <class T>
+class Tile {
+ public:
+  explicit Tile(const Attention& attention)
+      : boost(float(1 / (1 - attention.dropout_p))),
+        attention_(attention),
+        group_(attention.sizes.heads / attention.sizes.key_heads),
+        dropout_threshold_(int32_t(attention.dropout_p * 0x1p24)) {}
+
+  const float boost;  // what dropout multiplies the weights that it keeps by
+  Task task;
+  int32_t index;  // within the document, or -1 if that has no queries
+  int panel_count;
+  Panel panels[kPanels];
+  Chunk chunk;
+  Span keys;  // the positions that any row sees
+
+  void open(const Task& owner, int32_t tile) {
+    task = owner;
+    index = tile;
+    panel_count = 0;
+    keys = {};
+    cursor_ = 0;
+    if (tile < 0) return;
+    const Span queries = task.document->queries;
+    const int64_t first_row = int64_t{tile} * kTileRows;
+    const int rows = int(std::min<int64_t>(kTileRows, int64_t{queries.size()} * group_ - first_row));
+    int32_t token = queries.begin + int32_t(first_row / group_), member = int32_t(first_row % group_);
+    tokens_ = {token, queries.begin + int32_t((first_row + rows - 1) / group_) + 1};
+    keys = kNoSpan;
+    panel_count = divide_up(rows, kPanelRows);
+    for (int start = 0; start < rows; start += kPanelRows) {
+      Panel& panel = panels[start / kPanelRows];
+      panel.rows = std::min(kPanelRows, rows - start);
+      panel.vectors = divide_up(panel.rows, kLanes);
+      for (int row = 0; row < panel.vectors * kLanes; ++row) {
+        const Span seen = row < panel.rows ? keys_of(token) : Span{};
+        panel.tokens[row] = token;
+        panel.heads[row] = task.key_head * group_ + member;
+        panel.firsts[row] = seen.begin;
+        panel.lasts[row] = seen.end;
+        if (++member == group_) member = 0, ++token;
+      }
+      summarise(panel);
+    }
+    if (empty(keys)) keys = {};
+    rewind();
+  }
+
+  void rewind() { cursor_ = keys.begin; }
+
+  // Makes `chunk` the next keys, at most `capacity` of them. A tile has at least one chunk, which may be empty.
+  void gather(int capacity) {
+    const Span* spans = key_spans();
+    int count = 0;
+    chunk.first = cursor_ == keys.begin;
+    int32_t position = cursor_;
+    if (task.irregular) {
+      for (; position < keys.end && count < capacity; ++position) {
+        chunk.positions[count] = position;
+        chunk.untils[count] = spans[position].end;
+        count += !empty(overlap(spans[position], tokens_));
+      }
+    } else {
+      count = std::min(capacity, keys.end - position);
+      for (int key = 0; key < count; ++key) chunk.positions[key] = position + key, chunk.untils[key] = INT32_MAX;
+      position += count;
+    }
+    cursor_ = position;
+    chunk.last = position == keys.end;
+    chunk.real_count = count;
+    chunk.count = round_up(count, 2);
+    for (; count % kLanes; ++count) chunk.positions[count] = chunk.untils[count] = 0;
+  }
+
+  // Addresses
+
+  T* query_row(const Tensor& tensor, const Panel& panel, int row) const {
+    return address(tensor, panel.tokens[row], panel.heads[row]);
+  }
+  T* key_row(const Tensor& tensor, int32_t position) const { return address(tensor, position, task.key_head); }
+
+  // A row's index in tensors shaped like lse.
+  int64_t statistic(const Panel& panel, int row) const {
+    const Sizes& sizes = attention_.sizes;
+    return (int64_t{task.document->batch} * sizes.heads + panel.heads[row]) * sizes.query_tokens + panel.tokens[row];
+  }
+
+  float sink(const Panel& panel, int row) const {
+    return attention_.sinks ? attention_.sinks[panel.heads[row]] : -kInfinity;
+  }
+
+  // The addresses of a panel's rows or the chunk's, in whole groups of kLanes. Each list holds until the next call.
+  const T* const* list_queries(const Tensor& tensor, const Panel& panel) {
+    for (int row = 0; row < panel.vectors * kLanes; ++row)
+      query_list_[row] = panel.blind(row) ? kZeros<T> : query_row(tensor, panel, row);
+    return query_list_;
+  }
+  const T* const* list_keys(const Tensor& tensor) {
+    const T* const row = key_row(tensor, 0);
+    for (int key = 0; key < chunk.real_count; ++key) key_list_[key] = row + chunk.positions[key] * tensor.token_stride;
+    std::fill(key_list_ + chunk.real_count, key_list_ + round_up(chunk.real_count, kLanes), kZeros<T>);
+    return key_list_;
+  }
+
+  // Whether the tile has so few rows, as in decoding, that packing its keys would cost more than their scores.
+  bool thin() const { return panel_count == 1 && panels[0].rows <= kThinRows && !attention_.seed; }
+
+  // Calls visit(key, scores) for each kLanes keys of the chunk, with a vector of their scores for each row.
+  template <class Visit>
+  void score_thinly(Visit visit) {
+    const T* const* queries = list_queries(attention_.query, panels[0]);
+    const T* values[kMaxChunkKeys];
+    std::copy_n(list_keys(attention_.value), round_up(chunk.real_count, kLanes), values);
+    const T* const* keys = list_keys(attention_.key);
+    for (int key = 0; key < chunk.count; key += kLanes) {
+      Floats scores[kThinRows];
+      multiply_unpacked(queries, panels[0].rows, keys + key, keys + (key + kLanes < chunk.count ? key + kLanes : key),
+                        values + key, attention_.sizes.head_size, attention_.scale, scores);
+      visit(key, scores);
+    }
+  }
+
+  // Ends a row of the forward, given its sum of weighted values, its largest score and its total weight.
+  void write_result(const Panel& panel, int row, const float* sums, float maximum, float total) const {
+    T* out = query_row(attention_.out, panel, row);
+    float& lse = attention_.lse[statistic(panel, row)];
+    if (panel.blind(row)) {
+      clear_row(out, attention_.sizes.value_size);
+      lse = sink(panel, row);
+    } else {
+      write_row(out, sums, attention_.sizes.value_size, boost / total);
+      lse = maximum + std::log(total);
+    }
+  }
+
+  // Prefetching
+
+  void queue_rows(Prefetcher& prefetcher, const Tensor& tensor, int size, const Panel& panel) const {
+    prefetcher.add(panel.rows, size, [&](int row) { return query_row(tensor, panel, row); });
+  }
+  void queue_chunk(Prefetcher& prefetcher, const Tensor& tensor, int size) const {
+    prefetcher.add(chunk.real_count, size, [&](int key) { return key_row(tensor, chunk.positions[key]); });
+  }
+  // The keys and values that the next `gather` will look at first.
+  void queue_next_chunk(Prefetcher& prefetcher, int capacity) const {
+    const int count = std::min(capacity, keys.end - cursor_);
+    prefetcher.add(count, attention_.sizes.head_size, [&](int key) { return key_row(attention_.key, cursor_ + key); });
+    prefetcher.add(count, attention_.sizes.value_size,
+                   [&](int key) { return key_row(attention_.value, cursor_ + key); });
+  }
+
+  // Steps on one vector of a panel's scores
+
+  // Applies the softcap, and keeps its derivative in `slopes` if that is given.
+  void cap(const Panel& panel, int vector, Matrix scores, const Matrix* slopes) const {
+    const float softcap = attention_.softcap;
+    if (softcap != 0) cap(softcap, panel.live[vector], vector * kLanes, scores, slopes);
+  }
+
+  // Replaces hidden scores with -inf. Only the keys at the edges of a regular document need a look.
+  void mask(const Panel& panel, int vector, Matrix scores) const {
+    const int lane = vector * kLanes;
+    const Ints tokens = load<Ints>(panel.tokens + lane);
+    const Ints firsts = load<Ints>(panel.firsts + lane), lasts = load<Ints>(panel.lasts + lane);
+    auto hide = [&](int begin, int end) {
+      for (int key = begin; key < end; ++key) {
+        const Ints seen = sees(firsts, lasts, tokens, chunk.positions[key], chunk.untils[key]);
+        store(scores[key] + lane, seen ? load(scores[key] + lane) : splat(-kInfinity));
+      }
+    };
+    const Span live = panel.live[vector], common = panel.seen_by_all[vector];
+    const Span open = overlap(live, {chunk.rank(common.begin), chunk.rank(common.end)});
+    if (empty(open)) return hide(live.begin, live.end);
+    hide(live.begin, open.begin);
+    hide(open.end, live.end);
+  }
+
+  // Zeroes the lanes that dropout drops for a key, and leaves the others unscaled.
+  Floats drop(const Panel& panel, int vector, int key, Floats values) const {
+    const uint32_t key_bits = mix(uint32_t(*attention_.seed >> 32) + uint32_t(chunk.positions[key]));
+    const Bits bits = mix(load<Bits>(panel.dropout_bits + vector * kLanes) ^ key_bits);
+    return Ints(bits >> 8) < dropout_threshold_ ? Floats{} : values;
+  }
+
+ private:
+  T* address(const Tensor& tensor, int32_t token, int32_t head) const {
+    return static_cast<T*>(tensor.data) + task.document->batch * tensor.batch_stride + token * tensor.token_stride +
+           head * tensor.head_stride;
+  }
+
+  const Span* key_spans() const {
+    return attention_.plan.keys + int64_t{task.document->batch} * attention_.sizes.key_tokens;
+  }
+
+  // A query's span, which is empty if `until` hides all of it.
+  Span keys_of(int32_t token) const {
+    Span span = attention_.plan.queries[int64_t{task.document->batch} * attention_.sizes.query_tokens + token];
+    if (task.irregular)
+      while (!empty(span) && key_spans()[span.end - 1].end <= token) --span.end;
+    return span;
+  }
+
+  void summarise(Panel& panel) {
+    for (int vector = 0; vector < panel.vectors; ++vector) {
+      Span any = kNoSpan, all = task.irregular ? Span{} : Span{0, INT32_MAX};
+      for (int row = vector * kLanes; row < std::min(panel.rows, (vector + 1) * kLanes); ++row) {
+        const Span seen = {panel.firsts[row], panel.lasts[row]};
+        if (!empty(seen)) any = hull(any, seen);
+        all = overlap(all, seen);
+      }
+      panel.seen_by_any[vector] = any;
+      panel.seen_by_all[vector] = all;
+      keys = hull(keys, any);
+      if (!attention_.seed) continue;
+      const int lane = vector * kLanes;
+      const uint32_t base = uint32_t(*attention_.seed) + uint32_t(task.document->batch) * attention_.sizes.heads;
+      store(panel.dropout_bits + lane,
+            mix(mix(load<Bits>(panel.heads + lane) + base) + load<Bits>(panel.tokens + lane)));
+    }
+  }
+
+  // Not inlined, so that the forward and the backward get the same bits.
+  [[gnu::noinline]] static void cap(float softcap, Span keys, int lane, Matrix scores, const Matrix* slopes) {
+    const float inverse = 1 / softcap;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const Floats capped = tanh(load(scores[key] + lane) * inverse);
+      store(scores[key] + lane, capped * softcap);
+      if (slopes) store((*slopes)[key] + lane, 1 - capped * capped);
+    }
+  }
+
+  const Attention& attention_;
+  const int32_t group_, dropout_threshold_;
+  Span tokens_;
+  int32_t cursor_;
+  const T *query_list_[kPanelRows], *key_list_[kMaxChunkKeys];
+};
+
+// Calls visit(tile, upcoming) for each tile of this thread's tasks. `upcoming` is the next one, if that is known.
+template <class T, class Visit>
+void for_each_tile(const Attention& attention, Schedule& schedule, Visit&& visit) {
+  Tile<T> tiles[2] = {Tile<T>(attention), Tile<T>(attention)};
+  auto current = &tiles[0], upcoming = &tiles[1];
+  auto claim = [&](Tile<T>& tile) {
+    Task task;
+    if (!schedule.claim(task)) return false;
+    tile.open(task, task.tiles.end - 1);
+    return true;
+  };
+  for (bool more = claim(*current); more; std::swap(current, upcoming)) {
+    const bool same_task = current->index > current->task.tiles.begin;
+    if (same_task) upcoming->open(current->task, current->index - 1);
+    const bool known = same_task || (schedule.may_claim_early() && claim(*upcoming));
+    visit(*current, known && upcoming->index >= 0 ? upcoming : nullptr);
+    more = known || claim(*upcoming);
+  }
+}
+
+}  // namespace packattn::cpu::PACKATTN_ISA

@@ -1,0 +1,171 @@
+// The mask and the online softmax, on the accumulator layout that mma.sync and wgmma share.
+//
+// A warp holds 16 rows. A thread's value i lies in row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane %
+// 4) + i % 2.
+#pragma once
+
+#include "cuda/schedule.cuh"
+
+namespace packattn::cuda {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+__device__ constexpr int half_of(int value_index) { return value_index / 2 % 2; }
+
+// The state of a thread's two rows.
+class Softmax {
+ public:
+  // `first_row` is the warp's first row within its part.
+  __device__ void start(const Attention& attention, const Tiling& tiling, const Tile& tile, int part, int first_row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row(tiling, tile, part, first_row + lane_index() / 4 + 8 * half);
+      visible_[half] = row.real ? visible_keys(attention, tile.batch, row.token) : tile.keys;
+      real_[half] = row.real;
+      max_[half] = -INFINITY;
+      sum_[half] = 0;
+    }
+  }
+
+  // Turns the products with the keys from `first_key` on into weights, relative to each row's maximum so far.
+  template <int kCount>
+  __device__ void weigh(const Attention& attention, float (&scores)[kCount], int first_key) {
+    if (attention.softcap > 0) {
+      const float inner = __fdividef(attention.scale, attention.softcap);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] = tanh_approx(scores[i] * inner);
+    }
+    mask(scores, first_key);
+
+    const float scale = outer_scale(attention) * kLog2E;
+    float origin[2], shift[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = max_[half], odd = -INFINITY;
+#pragma unroll
+      for (int i = 2 * half; i < kCount; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      const float largest = across_row(fmaxf(even, odd), fmaxf);
+      origin[half] = largest == -INFINITY ? 0 : largest;
+      decay_[half] = exp2_approx((max_[half] - origin[half]) * scale);
+      max_[half] = largest;
+      shift[half] = origin[half] * scale;
+    }
+
+    // One fused multiply-add leaves the shift's rounding error in the exponent. Where that could matter, the maximum is
+    // subtracted first, and cancels exactly.
+    if (__any_sync(kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargestShift)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) (fabsf(shift[half]) > kLargestShift ? shift[half] : origin[half]) = 0;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= origin[half_of(i)];
+    }
+
+    sum_[0] *= decay_[0], sum_[1] *= decay_[1];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = exp2_approx(fmaf(scores[i], scale, -shift[half_of(i)]));
+      sum_[half_of(i)] += scores[i];
+    }
+  }
+
+  // Does the work of `weigh` and `pack_weights` relative to the maximum as it stands, which spares the search for a new
+  // one and the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows that maximum.
+  template <class Element, int kCount>
+  __device__ bool weigh_quickly(const Attention& attention, const float (&scores)[kCount], int first_key,
+                                uint32_t* pairs) {
+    const float scale = attention.scale * kLog2E, shift[] = {max_[0] * scale, max_[1] * scale};
+    auto is_modest = [&](int half) { return fabsf(shift[half]) <= kLargestShift || !real_[half]; };
+    if (!__all_sync(kAllLanes,
+                    sees_all(first_key, 2 * kCount) && is_modest(0) && is_modest(1) && attention.softcap == 0))
+      return false;
+    float sums[2];
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const int half = half_of(i);
+      const float low = exp2_approx(fmaf(scores[i], scale, -shift[half])),
+                  high = exp2_approx(fmaf(scores[i + 1], scale, -shift[half]));
+      sums[half] = i < 4 ? low + high : sums[half] + (low + high);
+      pairs[i / 2] = pack<Element>(low, high);
+    }
+    if (__any_sync(kAllLanes, (real_[0] && sums[0] > kLargestSum) || (real_[1] && sums[1] > kLargestSum))) return false;
+    sum_[0] += sums[0], sum_[1] += sums[1];
+    return true;
+  }
+
+  // Brings the sum of earlier values to the maximum that the last `weigh` found.
+  template <int kCount>
+  __device__ void rescale(float (&out)[kCount]) const {
+    if (__all_sync(kAllLanes, decay_[0] == 1 && decay_[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) out[i] *= decay_[half_of(i)];
+  }
+
+  // Adds the sinks, writes the rows' lse, and gives the normalised output as pairs of elements.
+  template <class Element, int kCount>
+  __device__ void finish(const Attention& attention, const Tiling& tiling, const Tile& tile, int part, int first_row,
+                         const float (&out)[kCount], uint32_t (&pairs)[kCount / 2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row(tiling, tile, part, first_row + lane_index() / 4 + 8 * half);
+      const float sum = across_row(sum_[half], [](float a, float b) { return a + b; });
+      const float sink = attention.sinks ? __ldg(attention.sinks + row.head) : -INFINITY;
+      // The backward rounds each scaled score the same way, so a row's largest cancels against its lse.
+      const float largest = __fmul_rn(max_[half], outer_scale(attention)), origin = fmaxf(largest, sink);
+      const float share = exp2_approx((largest - origin) * kLog2E);
+      const float total = sum * share + exp2_approx((sink - origin) * kLog2E), factor = __fdividef(share, total);
+      const bool blind = sum == 0;
+      if (row.real && lane_index() % 4 == 0) {
+        const Sizes& sizes = attention.sizes;
+        attention.lse[(int64_t{tile.batch} * sizes.heads + row.head) * sizes.query_tokens + row.token] =
+            blind ? sink : origin + __logf(total);
+      }
+#pragma unroll
+      for (int i = 2 * half; i < kCount; i += 4)
+        pairs[i / 2] = blind ? 0 : pack<Element>(out[i] * factor, out[i + 1] * factor);
+    }
+  }
+
+ private:
+  static constexpr float kLargestShift = 256, kLargestSum = 256;
+
+  __device__ bool sees_all(int first_key, int keys) const {
+    return max(visible_[0].begin, visible_[1].begin) <= first_key &&
+           min(visible_[0].end, visible_[1].end) >= first_key + keys;
+  }
+
+  __device__ static float outer_scale(const Attention& attention) {
+    return attention.softcap > 0 ? attention.softcap : attention.scale;
+  }
+
+  template <class Combine>
+  __device__ static float across_row(float value, Combine combine) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, 1));
+    return combine(value, __shfl_xor_sync(kAllLanes, value, 2));
+  }
+
+  // Masks by selection, so that a hidden NaN goes too. A warp whose rows see the whole tile does nothing.
+  template <int kCount>
+  __device__ void mask(float (&scores)[kCount], int first_key) const {
+    if (__all_sync(kAllLanes, sees_all(first_key, 2 * kCount))) return;
+    const int first_column = first_key + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Span& visible = visible_[half_of(i)];
+      const int column = i / 4 * 8 + i % 2;
+      if (uint32_t(column + first_column - visible.begin) >= uint32_t(visible.size())) scores[i] = -INFINITY;
+    }
+  }
+
+  Span visible_[2];
+  bool real_[2];  // a row that holds no query may hold anything, and must not sway the others
+  float max_[2], sum_[2], decay_[2];
+};
+
+// Rounds weights into the left operand of the product with the values.
+template <class Element, int kCount>
+__device__ void pack_weights(const float (&weights)[kCount], uint32_t* pairs) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) pairs[i / 2] = pack<Element>(weights[i], weights[i + 1]);
+}
+
+}  // namespace packattn::cuda
