@@ -1,0 +1,1 @@
+"""The Triton kernels: the GPU planner, the backward, and a portable forward."""

@@ -1,0 +1,75 @@
+"""Launches the portable attention kernels on the current device and stream."""
+
+from torch import Tensor
+
+from packattn.backends.native import strides
+from packattn.plan import CLASSES, SLOT_TOKENS
+from packattn.problem import Gradients, Problem
+from packattn.triton_kernels import delta, one_pass, portable
+from packattn.triton_kernels.config import Tiles, Variant, programs, tuning
+from packattn.triton_kernels.slots import last_class_over
+from packattn.triton_kernels.tiles import Backward, Inputs, View
+
+IRREGULAR_CLASS = 0
+
+
+def _view(tensor: Tensor) -> View:
+    return View(tensor, *strides(tensor))
+
+
+def _inputs(problem: Problem) -> Inputs:
+    chance = problem.dropout_p
+    return Inputs(
+        _view(problem.query),
+        _view(problem.key),
+        _view(problem.value),
+        *problem.plan[:3],
+        problem.sinks,
+        problem.seed,
+        float(problem.scale),
+        float(problem.softcap),
+        float(int(chance * 2**24)),
+        1 / (1 - chance),
+    )
+
+
+def _tokens(problem: Problem) -> tuple[int, int]:
+    return problem.query.shape[-3], problem.key.shape[-3]
+
+
+def _options(tiles: Tiles) -> dict[str, int | None]:
+    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers, "enable_fp_fusion": False}
+
+
+def forward(problem: Problem, variant: Variant, out: Tensor, lse: Tensor, only_irregular: bool) -> None:
+    tiles = tuning(variant).forward
+    last_class = IRREGULAR_CLASS if only_irregular else CLASSES - 1
+    portable.forward_kernel[(programs(problem.plan, variant.heads * SLOT_TOKENS // tiles.rows),)](
+        _inputs(problem), _view(out), lse, *_tokens(problem), last_class, variant, *tiles[:2], **_options(tiles)
+    )
+
+
+def backward(
+    problem: Problem,
+    variant: Variant,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    gradients: Gradients,
+    only_irregular: bool,
+) -> None:
+    """With `only_irregular`, the caller has prepared delta."""
+    _, short, by_query, by_key = tuning(variant)
+    tensors = Backward._make([*map(_view, (grad_out, *gradients[:3])), lse, grad_lse, gradients.delta])
+    arguments = (_inputs(problem), tensors, *_tokens(problem))
+    if not only_irregular:
+        delta.prepare(problem, variant, out, grad_out, grad_lse, gradients, None, short.keys)
+    if not only_irregular and short.keys:
+        one_pass.one_pass_kernel[(programs(problem.plan, variant.key_heads),)](
+            *arguments, variant, *short[:2], **_options(short)
+        )
+    last_class = IRREGULAR_CLASS if only_irregular else last_class_over(short.keys)
+    portable.backward_kernel[(programs(problem.plan, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
+        *arguments, last_class, variant, *by_query[:2], *by_key[:2], **_options(by_query)
+    )

@@ -1,0 +1,212 @@
+"""The kernel's entry point, which lays out shared memory and starts the warps, and its launch."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from packattn.backends.native import strides
+from packattn.problem import Gradients, Problem
+from packattn.triton_kernels import delta as delta_pass
+from packattn.triton_kernels.config import Variant
+from packattn.triton_kernels.hopper.keys import form_grad_keys
+from packattn.triton_kernels.hopper.loader import load, load_values
+from packattn.triton_kernels.hopper.queries import PARTIAL_BOX, PARTIAL_LAYOUT, form_grad_queries, move_panels
+from packattn.triton_kernels.hopper.shared import (
+    KEYS,
+    MESSAGE_STAGES,
+    MOVERS,
+    REACH,
+    TILE,
+    WORDS,
+    Arguments,
+    Barriers,
+    Buffers,
+    ClippedMap,
+    Config,
+    make_barriers,
+    tile_layout,
+)
+from packattn.triton_kernels.repeated import Repeated
+
+LARGEST_PACK = 8
+# By head size. Measured on an H100 with bench/tune.py.
+TUNINGS = {
+    64: {"section_slots": 256, "stages": 4, "consumer_registers": 184, "query_registers": 88, "producer_registers": 56},
+    128: {
+        "section_slots": 256,
+        "stages": 2,
+        "consumer_registers": 208,
+        "query_registers": 64,
+        "producer_registers": 32,
+    },
+}
+# Four warpgroups share the register file.
+OPTIONS = {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": False}
+BOX_LAYOUT = tile_layout(5)
+
+
+@Repeated.jit(gluon.jit, unaligned=["sinks", "lse", "grad_lse"])
+def hopper_backward_kernel(
+    query_spans: gl.tensor,
+    key_spans: gl.tensor,
+    slots: gl.tensor,
+    sinks: gl.tensor,
+    lse: gl.tensor,
+    grad_lse: gl.tensor,
+    delta: gl.tensor,
+    counters: gl.tensor,
+    partials: gl.tensor,
+    query: gl.tensor,
+    grad_out: gl.tensor,
+    key: gl.tensor,
+    value: gl.tensor,
+    grad_key: gl.tensor,
+    grad_value: gl.tensor,
+    grad_query: gl.tensor,
+    partial_map: gl.tensor,
+    query_batch: gl.int32,
+    grad_out_batch: gl.int32,
+    key_batch: gl.int32,
+    value_batch: gl.int32,
+    query_tokens: gl.int32,
+    key_tokens: gl.int32,
+    scale: gl.tensor,
+    softcap: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    SIZE: gl.constexpr = C.size
+    ITEMS: gl.constexpr = 2
+    STEPS: gl.constexpr = C.stages
+    CONSUMER: gl.constexpr = C.consumer_registers
+    QUERY: gl.constexpr = C.query_registers
+    PRODUCER: gl.constexpr = C.producer_registers
+    dtype: gl.constexpr = query.dtype
+    tiled: gl.constexpr = tile_layout(2)
+    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    buffers = Buffers(
+        gl.allocate_shared_memory(dtype, [2 * ITEMS, TILE, SIZE], tiled),
+        gl.allocate_shared_memory(dtype, [2, TILE, SIZE], tiled),
+        gl.allocate_shared_memory(dtype, [STEPS, TILE, SIZE], tiled),
+        gl.allocate_shared_memory(dtype, [STEPS, TILE, SIZE], tiled),
+        gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
+        gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
+        gl.allocate_shared_memory(dtype, [2 * STEPS, TILE, TILE], tiled),
+        gl.allocate_shared_memory(dtype, [2, 2 * TILE, TILE], tiled),
+        gl.allocate_shared_memory(gl.int32, [ITEMS, WORDS], plain),
+        gl.allocate_shared_memory(gl.int32, [MESSAGE_STAGES, WORDS], plain),
+    )
+    barriers = Barriers(
+        make_barriers(ITEMS, 1),  # item_full
+        make_barriers(ITEMS, 2),  # item_empty
+        make_barriers(2, 1),  # values_full
+        make_barriers(2, 1),  # values_empty
+        make_barriers(2, 1),  # keys_read
+        make_barriers(MESSAGE_STAGES, 1),  # step_sent
+        make_barriers(STEPS, 2),  # step_full
+        make_barriers(STEPS, 2),  # step_empty
+        make_barriers(STEPS, 2),  # scores_full
+        make_barriers(STEPS, 1),  # scores_empty
+        make_barriers(MESSAGE_STAGES, 1),  # turn
+        make_barriers(MOVERS * SIZE // TILE, 1),  # panel_full
+        make_barriers(2, 1),  # panel_empty
+    )
+    args = Arguments(
+        ClippedMap(query, query_batch), ClippedMap(grad_out, grad_out_batch),
+        ClippedMap(key, key_batch), ClippedMap(value, value_batch),
+        ClippedMap(grad_key, key_tokens), ClippedMap(grad_value, key_tokens), ClippedMap(grad_query, query_tokens),
+        partial_map, query_spans, key_spans, slots,
+        sinks, lse, grad_lse, delta, counters, partials, query_tokens, key_tokens, scale, softcap,
+    )  # fmt: skip
+    gl.warp_specialize(
+        [
+            (form_grad_keys, (args, buffers, barriers, C, 0)),
+            (form_grad_keys, (args, buffers, barriers, C, 1)),
+            (form_grad_queries, (args, buffers, barriers, C)),
+            (load, (args, buffers, barriers, C)),
+            (load_values, (args, buffers, barriers, C)),
+            (move_panels, (args, buffers, barriers, C, 0)),
+            (move_panels, (args, buffers, barriers, C, 1)),
+        ],
+        [4, 4, 1, 1, 1, 1],
+        [CONSUMER, QUERY, PRODUCER, PRODUCER, PRODUCER, PRODUCER],
+    )
+
+
+@functools.cache
+def _configure(variant: Variant) -> Config:
+    pack = math.gcd(variant.group, LARGEST_PACK)
+    packing = pack, TILE.value // pack, variant.heads // pack, variant.group // pack
+    return Config(variant, variant.block, *packing, **TUNINGS[variant.block])
+
+
+@functools.cache
+def processors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+class _Descriptor(TensorDescriptor):
+    """Skips the checks that the backend has made, which take longer than a small pack's kernels."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+def _clipped(tensor: Tensor, box: list[int]) -> _Descriptor:
+    shape, reach = tensor.shape, REACH.value
+    token, head = tensor.stride()[-3:-1]
+    return _Descriptor(
+        tensor,
+        [reach + 1, reach + 1, reach, shape[-2], shape[-1]],
+        [2**33 - token, token, token, head, 1],
+        box,
+        BOX_LAYOUT,
+    )
+
+
+def _batch_tokens(tensor: Tensor) -> int:
+    batch, token, _ = strides(tensor)
+    return batch and batch // token
+
+
+def backward(
+    problem: Problem,
+    variant: Variant,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    gradients: Gradients,
+) -> None:
+    """Prepare delta for every document that needs it, and find the gradients of the regular ones."""
+    query, key, value, plan = problem[:4]
+    device, tile = out.get_device(), TILE.value
+    config = _configure(variant)
+    batch, query_tokens, _ = plan.queries.shape
+    key_tokens = plan.keys.shape[1]
+    tiles = (batch * query_tokens // config.tokens + batch * key_tokens // KEYS.value + 1) * config.packs
+    counters, partials = (
+        plan.slots.new_empty(1 + tiles),
+        lse.new_empty(tiles * config.size // tile * PARTIAL_BOX[0], PARTIAL_BOX[1]),
+    )
+    delta_pass.prepare(problem, variant, out, grad_out, grad_lse, gradients, counters, tile)
+    query_box, key_box = [1, 1, config.tokens, config.pack, config.size], [1, 1, tile, 1, config.size]
+    hopper_backward_kernel.launch(
+        device,
+        (config, out.dtype, problem.sinks is None, grad_lse is None),
+        processors(device),
+        (*plan[:3], problem.sinks, lse, grad_lse, gradients.delta, counters, partials),
+        (
+            *[_clipped(tensor, query_box) for tensor in (query, grad_out)],
+            *[_clipped(tensor, key_box) for tensor in (key, value, gradients.key, gradients.value)],
+            _clipped(gradients.query, [*query_box[:4], tile]),
+            _Descriptor(partials, list(partials.shape), [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT),
+            *(map(_batch_tokens, (query, grad_out, key, value)) if batch > 1 else (0, 0, 0, 0)),
+            *(query_tokens, key_tokens, float(problem.scale), float(problem.softcap), config),
+        ),
+        OPTIONS,
+    )

@@ -1,0 +1,235 @@
+"""The loading warps. One claims items by ticket and sends each, with its steps, to all the others."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from packattn.triton_kernels.hopper.releases import barrier
+from packattn.triton_kernels.hopper.shared import (
+    ACTIVE,
+    FINAL,
+    FOLLOWS,
+    KEYS,
+    LARGE,
+    MASKED,
+    MOVERS,
+    PRECEDES,
+    TILE,
+    Arguments,
+    Barriers,
+    Buffers,
+    Item,
+    Step,
+    arrive,
+    half_keys,
+    load_box,
+    next_item,
+    send,
+    stage_of,
+    uniform,
+    wait_for_previous,
+)
+from packattn.triton_kernels.slots import Slot, load_slot, slots_over
+from packattn.triton_kernels.weights import LOG2E
+
+# Under this, rounding lse * log2(e) moves a weight by less than 2^-16.
+LARGEST_SCALED_LSE = gl.constexpr(128.0)
+
+
+@gluon.jit
+def _send_item(
+    args: Arguments, buffers: Buffers, barriers: Barriers, use: gl.tensor, item: Item, C: gl.constexpr
+) -> None:
+    wait_for_previous(barriers.item_empty, use)
+    send(buffers.items, use, item)
+    barrier()
+    full = stage_of(barriers.item_full, use)
+    mbarrier.expect(full, KEYS * C.size * 2)
+    for half in gl.static_range(2):
+        load_box(args.key, stage_of(buffers.key_tiles, 2 * use + half), half_keys(item, half), full)
+
+
+@gluon.jit
+def _send_step(
+    args: Arguments,
+    buffers: Buffers,
+    barriers: Barriers,
+    use: gl.tensor,
+    step: Step,
+    C: gl.constexpr,
+    LONG: gl.constexpr,
+) -> None:
+    if LONG:
+        rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [1], [0]))
+        tokens = step.begin + rows // C.pack
+        offsets = (step.batch * C.variant.heads + step.head + rows % C.pack) * args.query_tokens + tokens
+        lse, delta = (
+            gl.load(args.lse + offsets, tokens < step.end, 0.0),
+            gl.load(args.delta + offsets, tokens < step.end, 0.0),
+        )
+    wait_for_previous(barriers.step_empty, use)
+    full, place = stage_of(barriers.step_full, use), (step.batch, step.begin, step.end, step.head)
+    mbarrier.expect(full, 2 * TILE * C.size * 2)
+    load_box(args.query, stage_of(buffers.queries, use), place, full)
+    load_box(args.grad_out, stage_of(buffers.grad_outs, use), place, full)
+    if LONG:
+        large = gl.max((gl.abs(lse) > LARGEST_SCALED_LSE).to(gl.int32)) > 0
+        stage_of(buffers.lses, use).store(gl.where(large, lse, lse * -LOG2E))
+        stage_of(buffers.deltas, use).store(-delta)
+        step = Step(step.flags | gl.where(large, LARGE, 0), *step[1:])
+    send(buffers.steps, use, step)
+    arrive(barriers.step_sent, use)
+    mbarrier.arrive(full)
+
+
+@gluon.jit
+def _send_long(
+    args: Arguments,
+    buffers: Buffers,
+    barriers: Barriers,
+    item_use: gl.tensor,
+    step_use: gl.tensor,
+    slot: Slot,
+    key_tile: gl.tensor,
+    head: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """Send a key tile and its steps, from its last queries to its first. Returns the number of steps."""
+    first_key = slot.key_begin + key_tile * KEYS
+    keys = gl.minimum(slot.key_end - first_key, KEYS)
+    # Spans rise with the key, so those at the tile's edges tell who sees any of it, all of it, or its neighbours.
+    spans = args.key_spans + 2 * (slot.batch.to(gl.int64) * args.key_tokens + first_key)
+    any_from, all_to = gl.load(spans), gl.load(spans + 1)
+    all_from, any_to = gl.load(spans + 2 * keys - 2), gl.load(spans + 2 * keys - 1)
+    second_from = gl.load(spans + 2 * TILE, keys > TILE, slot.query_end)
+    earlier_to = gl.load(spans - 1, key_tile > 0, slot.query_begin)
+    later_from = gl.load(spans + 2 * KEYS, first_key + KEYS < slot.key_end, slot.query_end)
+    all_to = gl.where(keys < KEYS, 0, all_to)
+
+    high = gl.cdiv(any_to - slot.query_begin, C.tokens)
+    steps = gl.where(any_from < any_to, high - (any_from - slot.query_begin) // C.tokens, 0) * C.group_packs
+    shared_steps = (
+        gl.where(second_from < any_to, high - (second_from - slot.query_begin) // C.tokens, 0) * C.group_packs
+    )
+    item = Item(step_use, steps, shared_steps, gl.to_tensor(0), slot.batch, head, first_key, slot.key_end)
+    _send_item(args, buffers, barriers, item_use, item, C)
+
+    # Only a document of several key tiles has partial sums, so the key term gives each room for its ragged last tile.
+    last_tile = (slot.batch * args.query_tokens + slot.query_begin) // C.tokens + high - 1
+    last_tile += ((slot.batch.to(gl.int64) * args.key_tokens + slot.key_begin) // KEYS).to(gl.int32)
+    last_begin = slot.query_begin + (high - 1) * C.tokens
+    for index in range(steps):
+        back, pack = index // C.group_packs, head * C.group_packs + index % C.group_packs
+        begin = last_begin - back * C.tokens
+        end = gl.minimum(begin + C.tokens, slot.query_end)
+        flags = ACTIVE | gl.where(index < shared_steps, ACTIVE << 1, 0)
+        flags |= gl.where(index == steps - 1, FINAL, 0) | gl.where(index == shared_steps - 1, FINAL << 1, 0)
+        flags |= gl.where(begin < earlier_to, FOLLOWS, 0) | gl.where(later_from < end, PRECEDES, 0)
+        flags |= gl.where((begin < all_from) | (all_to < end), MASKED, 0)
+        step = Step(
+            flags, slot.batch, pack * C.pack, begin, end, item_use, (last_tile - back) * C.packs + pack, key_tile
+        )
+        _send_step(args, buffers, barriers, step_use + index, step, C, True)
+    return steps
+
+
+@gluon.jit
+def _send_short(
+    args: Arguments,
+    buffers: Buffers,
+    barriers: Barriers,
+    item_use: gl.tensor,
+    step_use: gl.tensor,
+    slot: Slot,
+    head: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """Send a short document for a key head, and for the next if there is one. Returns the number of steps."""
+    steps = gl.cdiv(slot.query_end - slot.query_begin, C.tokens) * C.group_packs
+    paired = (head + 1 < C.variant.key_heads).to(gl.int32)
+    item = Item(step_use, steps, steps * paired, gl.to_tensor(1), slot.batch, head, slot.key_begin, slot.key_end)
+    _send_item(args, buffers, barriers, item_use, item, C)
+    for turn in range(steps << paired):
+        index, half = turn >> paired, turn & paired
+        begin, pack = (
+            slot.query_begin + index // C.group_packs * C.tokens,
+            (head + half) * C.group_packs + index % C.group_packs,
+        )
+        flags = (ACTIVE | gl.where(index == steps - 1, FINAL, 0)) << half
+        step = Step(
+            flags, slot.batch, pack * C.pack, begin, gl.minimum(begin + C.tokens, slot.query_end), item_use, 0, 0
+        )
+        _send_step(args, buffers, barriers, step_use + turn, step, C, False)
+    return steps << paired
+
+
+@gluon.jit
+def _claim(counters: gl.tensor) -> gl.tensor:
+    """The next ticket, in the first lane. Nothing waits for it until `uniform` spreads it."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .pred p; mov.u32 $0, %laneid; setp.eq.u32 p, $0, 0; @p atom.relaxed.gpu.global.add.u32 $0, [$1], 1; }",
+        "=&r,l",
+        [counters],
+        gl.int32,
+        False,
+        1,
+    )
+
+
+@gluon.jit
+def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
+    KEY_HEADS: gl.constexpr = C.variant.key_heads
+    PAIRS: gl.constexpr = (KEY_HEADS + 1) // 2
+    first_long, first_short = gl.load(args.slots), slots_over(args.slots, TILE)
+    long_tickets = (first_short - first_long) * KEY_HEADS
+    item_use, step_use = gl.to_tensor(0), gl.to_tensor(0)
+
+    # A document's key tiles have rising tickets, so a block waits only for blocks that are already running.
+    ticket = uniform(_claim(args.counters))
+    while ticket < long_tickets:
+        slot = load_slot(args.slots, first_long + ticket // KEY_HEADS)
+        # Interleaving heads spaces out the tiles that wait for each other, and starts the longest ones first.
+        section = gl.minimum(gl.maximum(C.section_slots // slot.slot_count, 1), KEY_HEADS)
+        index = ticket - (slot.first_slot - first_long) * KEY_HEADS
+        first_head = index // (section * slot.slot_count) * section
+        index, width = index - first_head * slot.slot_count, gl.minimum(section, KEY_HEADS - first_head)
+        if slot.key_begin + index // width * KEYS < slot.key_end:
+            step_use += _send_long(
+                args, buffers, barriers, item_use, step_use, slot, index // width, first_head + index % width, C
+            )
+            item_use += 1
+        ticket = uniform(_claim(args.counters))
+
+    # Nothing waits for a short item, so the next is claimed ahead.
+    ticket -= long_tickets
+    short_tickets = (slots_over(args.slots, 0) - first_short) * PAIRS
+    while ticket < short_tickets:
+        claim = _claim(args.counters)
+        slot = load_slot(args.slots, first_short + ticket // PAIRS)
+        step_use += _send_short(args, buffers, barriers, item_use, step_use, slot, ticket % PAIRS * 2, C)
+        item_use += 1
+        ticket = uniform(claim) - long_tickets
+
+    wait_for_previous(barriers.item_empty, item_use)
+    send(buffers.items, item_use, (-1,))
+    arrive(barriers.item_full, item_use)
+    for mover in gl.static_range(MOVERS):
+        send(buffers.steps, step_use + mover, (0,))
+        arrive(barriers.step_sent, step_use + mover)
+
+
+@gluon.jit
+def load_values(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
+    """Values have one stage, since they are needed later than keys. Waiting for it must not hold up the steps."""
+    use = gl.to_tensor(0)
+    item = next_item(buffers, barriers, use)
+    while item.first_step >= 0:
+        # In a long item the second half finishes first.
+        for half in gl.static_range(1, -1, -1):
+            wait_for_previous(barriers.values_empty, 2 * use + half)
+            mbarrier.expect(barriers.values_full.index(half), TILE * C.size * 2)
+            load_box(
+                args.value, buffers.value_tiles.index(half), half_keys(item, half), barriers.values_full.index(half)
+            )
+        use += 1
+        item = next_item(buffers, barriers, use)

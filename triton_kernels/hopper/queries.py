@@ -1,0 +1,168 @@
+"""The warpgroup that forms `dq` a panel of 64 columns at a time, and the two warps that move its panels out.
+
+The first key tile to visit some queries stores a partial sum, later ones add to it in turn, and the last starts from it
+and writes the gradient.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from packattn.triton_kernels.hopper.releases import add_to_global, barrier
+from packattn.triton_kernels.hopper.shared import (
+    BOTH,
+    FINAL,
+    FOLLOWS,
+    MOVERS,
+    PRECEDES,
+    TILE,
+    Arguments,
+    Barriers,
+    Buffers,
+    arrive,
+    next_step,
+    product_layout,
+    stage_of,
+    store_box,
+    tile_layout,
+    uniform,
+    wait,
+    wait_for_previous,
+    zeros,
+)
+
+# A partial panel lies in the order of the registers that hold it, so that each warp moves 512 adjacent bytes at a time.
+PARTIAL_BOX = [32, 128]
+PARTIAL_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
+
+
+@gluon.jit
+def _execute(INSTRUCTION: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def _as_partial(args: Arguments, buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
+    return stage_of(buffers.panels, use)._reinterpret(gl.float32, args.partial_map.block_shape, args.partial_map.layout)
+
+
+@gluon.jit
+def _as_gradient(buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
+    return stage_of(buffers.panels, use)._reinterpret(buffers.panels.dtype, [2, TILE, TILE], tile_layout(2)).index(0)
+
+
+@gluon.jit
+def _in_register_order(panel: gl.tensor) -> gl.tensor:
+    # Rows are warp, upper half and quad. Columns are block, lane of the quad and element.
+    return panel.reshape(4, 2, 8, 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(32, 128)
+
+
+@gluon.jit
+def _load_partial(partial: gl.tensor) -> gl.tensor:
+    rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(TILE)))[:, None]
+    columns = gl.arange(0, TILE, gl.SliceLayout(0, product_layout(TILE)))[None, :]
+    thread = rows // 16 * 32 + rows % 8 * 4 + columns % 8 // 2
+    addresses = (partial + thread * 4 + columns // 8 * 512).to(gl.int64)
+    # Four registers at a time, from the address of the first.
+    LOAD: gl.constexpr = "ld.relaxed.gpu.global.v4.f32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(LOAD, "=f,=f,=f,=f,l,l,l,l", [addresses], gl.float32, False, 4)
+
+
+@gluon.jit
+def _start_product(
+    buffers: Buffers,
+    use: gl.tensor,
+    item_use: gl.tensor,
+    half: gl.tensor,
+    total: gl.tensor,
+    keep: gl.tensor,
+    PANEL: gl.constexpr,
+) -> gl.tensor:
+    key = stage_of(buffers.key_tiles, 2 * item_use + half).slice(PANEL * TILE, TILE, 1)
+    return warpgroup_mma(
+        stage_of(buffers.grad_scores, 2 * use + half).permute((1, 0)), key, total, use_acc=keep, is_async=True
+    )
+
+
+@gluon.jit
+def form_grad_queries(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
+    PANELS: gl.constexpr = C.size // TILE
+    use, total = gl.to_tensor(0), zeros(TILE)
+    step = next_step(buffers, barriers.step_sent, use)
+    while uniform(step.flags) != 0:
+        flags, item_use = uniform(step.flags), uniform(step.item)
+        finishes = flags & (FOLLOWS | PRECEDES) == FOLLOWS
+        for panel in gl.static_range(PANELS):
+            if finishes:
+                if panel == 0:
+                    wait(barriers.turn, use)
+                total = _load_partial(args.partials + (step.tile.to(gl.int64) * PANELS + panel) * (TILE * TILE))
+            if panel == 0:
+                wait(barriers.scores_full, use)
+            if flags & BOTH == BOTH:
+                pending = _start_product(buffers, use, item_use, 0, total, finishes, panel)
+                total = warpgroup_mma_wait(0, deps=[_start_product(buffers, use, item_use, 1, pending, True, panel)])
+            else:
+                total = warpgroup_mma_wait(
+                    0, deps=[_start_product(buffers, use, item_use, (flags & BOTH) // 2, total, finishes, panel)]
+                )
+            if panel == PANELS - 1:
+                arrive(barriers.scores_empty, use)
+                if flags & BOTH * FINAL:
+                    for half in gl.static_range(2):
+                        mbarrier.arrive(barriers.keys_read.index(half), pred=flags & FINAL << half != 0)
+
+            panel_use = use * PANELS + panel
+            wait_for_previous(barriers.panel_empty, panel_use)
+            if flags & PRECEDES:
+                _as_partial(args, buffers, panel_use).store(_in_register_order(total))
+            else:
+                _as_gradient(buffers, panel_use).store((total * args.scale).to(buffers.panels.dtype))
+            fence_async_shared()
+            arrive(barriers.panel_full, panel_use)
+        use += 1
+        step = next_step(buffers, barriers.step_sent, use)
+
+
+@gluon.jit
+def move_panels(
+    args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, FIRST_STEP: gl.constexpr
+) -> None:
+    """Take every other step, since waiting for a turn, adding and handing on can outlast one."""
+    PANELS: gl.constexpr = C.size // TILE
+    use = gl.to_tensor(FIRST_STEP)
+    step = next_step(buffers, barriers.step_sent, use)
+    while step.flags != 0:
+        counter = args.counters + 1 + step.tile
+        if step.flags & FOLLOWS:
+            while gl.atomic_add(counter, 0, sem="acquire", scope="gpu") != step.key_tile:
+                pass
+            _execute("fence.proxy.async.global;")
+        arrive(barriers.turn, use)
+
+        for panel in gl.static_range(PANELS):
+            panel_use, at = use * PANELS + panel, [(step.tile * PANELS + panel) * args.partial_map.block_shape[0], 0]
+            wait(barriers.panel_full, panel_use)
+            if step.flags & PRECEDES == 0:
+                place = (step.batch, step.begin, step.end, step.head)
+                store_box(args.grad_query, _as_gradient(buffers, panel_use), place, panel * TILE)
+            elif step.flags & FOLLOWS:
+                add_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
+            else:
+                tma.async_copy_shared_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
+            tma.store_wait(0)
+            arrive(barriers.panel_empty, panel_use)
+
+        if step.flags & PRECEDES:
+            # store_wait tells only that the source was read. This waits for the writes.
+            _execute("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
+            barrier()
+            gl.atomic_xchg(counter, step.key_tile + 1, sem="release", scope="gpu")
+        use += MOVERS
+        step = next_step(buffers, barriers.step_sent, use)

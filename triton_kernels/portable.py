@@ -1,0 +1,199 @@
+"""The portable forward and backward: every option, dtype and head size, on any GPU that Triton supports.
+
+The backward finds `dq` by query tile and `dk` and `dv` by key tile. That repeats two of the five products, and in
+return no two programs add to the same gradient.
+"""
+
+import triton
+import triton.language as tl
+
+from packattn.triton_kernels.slots import SLOT_TOKENS, Slot, load_slot
+from packattn.triton_kernels.tiles import (
+    Backward,
+    Inputs,
+    Rows,
+    View,
+    hull,
+    key_rows,
+    load_tile,
+    multiply,
+    query_rows,
+    row_offsets,
+    store_tile,
+    zeros,
+)
+from packattn.triton_kernels.weights import (
+    drop,
+    exponent,
+    extend_softmax,
+    inverse,
+    score,
+    start_softmax,
+    survivors,
+    visible,
+)
+
+
+@triton.jit
+def _locate(inputs: Inputs, item: tl.tensor, V: tl.constexpr, SLOT_TILES: tl.constexpr) -> tuple:
+    """An item's slot, its key head, its tile within the document, and the number of tiles in the document's slots."""
+    slot = load_slot(inputs.slots, item // (V.key_heads * SLOT_TILES))
+    index, tiles = item - slot.first_slot.to(tl.int64) * (V.key_heads * SLOT_TILES), slot.slot_count * SLOT_TILES
+    return slot, (index // tiles).to(tl.int32), (index % tiles).to(tl.int32), tiles
+
+
+@triton.jit
+def _attend(
+    inputs: Inputs,
+    out: View,
+    lse: tl.tensor,
+    tokens: tl.tuple,
+    slot: Slot,
+    key_head: tl.tensor,
+    queries: Rows,
+    V: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    query = load_tile(inputs.query, queries, V, False)
+    largest, total = start_softmax(inputs.sinks, queries)
+    result = zeros(query.shape[0], V.value_block)
+    begin, end = hull(queries)
+    for first_key in range(begin, end, KEYS):
+        keys = key_rows(inputs.key_spans, tokens[1], slot, key_head, first_key, KEYS)
+        key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
+        scores, _ = score(multiply(query, key.T, V), inputs.scale, inputs.softcap, V)
+        weights, decay, largest, total = extend_softmax(scores, visible(queries, keys, V), largest, total)
+        weights = drop(inputs, weights, survivors(inputs, queries, keys, V, False), V)
+        result = multiply(weights.to(value.dtype), value, V, result * decay[:, None])
+    store_tile(out, queries, result * inverse(total)[:, None], V, True)
+    tl.store(lse + row_offsets(queries, tokens[0], V), largest + tl.log(total), queries.real)
+
+
+@triton.jit(do_not_specialize=["query_tokens", "key_tokens", "last_class"])
+def forward_kernel(
+    inputs: Inputs,
+    out: View,
+    lse: tl.tensor,
+    query_tokens: tl.tensor,
+    key_tokens: tl.tensor,
+    last_class: tl.tensor,
+    V: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Attend the documents of the classes up to `last_class`."""
+    SLOT_TILES: tl.constexpr = SLOT_TOKENS * V.group // ROWS
+    tokens = (query_tokens, key_tokens)
+    items = tl.load(inputs.slots + last_class).to(tl.int64) * (V.key_heads * SLOT_TILES)
+    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+        slot, key_head, tile, tiles = _locate(inputs, item, V, SLOT_TILES)
+        first_row = (tiles - 1 - tile) * ROWS
+        if first_row < (slot.query_end - slot.query_begin) * V.group:
+            queries = query_rows(inputs.query_spans, tokens[0], slot, key_head, first_row, V, ROWS)
+            _attend(inputs, out, lse, tokens, slot, key_head, queries, V, KEYS)
+
+
+@triton.jit
+def _load_queries(inputs: Inputs, backward: Backward, tokens: tl.tuple, queries: Rows, V: tl.constexpr) -> tuple:
+    offsets = row_offsets(queries, tokens[0], V)
+    lse, delta = (
+        tl.load(backward.lse + offsets, queries.real, 0.0),
+        tl.load(backward.delta + offsets, queries.real, 0.0),
+    )
+    return load_tile(inputs.query, queries, V, False), load_tile(backward.grad_out, queries, V, True), lse, delta
+
+
+@triton.jit
+def _differentiate(
+    inputs: Inputs,
+    products: tl.tensor,
+    grad_weights: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    mask: tl.tensor,
+    kept: tl.tensor,
+    V: tl.constexpr,
+) -> tuple:
+    """The weights after dropout, and the gradient of the scaled products."""
+    scores, slope = score(products, inputs.scale, inputs.softcap, V)
+    weights = tl.where(mask, tl.exp2(exponent(scores, lse)), 0.0)
+    return drop(inputs, weights, kept, V), weights * slope * (drop(inputs, grad_weights, kept, V) - delta)
+
+
+@triton.jit
+def _query_gradient(
+    inputs: Inputs,
+    backward: Backward,
+    tokens: tl.tuple,
+    slot: Slot,
+    key_head: tl.tensor,
+    queries: Rows,
+    V: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    query, grad_out, lse, delta = _load_queries(inputs, backward, tokens, queries, V)
+    total = tl.zeros(query.shape, tl.float32)
+    begin, end = hull(queries)
+    for first_key in range(begin, end, KEYS):
+        keys = key_rows(inputs.key_spans, tokens[1], slot, key_head, first_key, KEYS)
+        key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
+        products, grad_weights = multiply(query, key.T, V), multiply(grad_out, value.T, V)
+        mask, kept = visible(queries, keys, V), survivors(inputs, queries, keys, V, False)
+        _, grad_scores = _differentiate(inputs, products, grad_weights, lse[:, None], delta[:, None], mask, kept, V)
+        total = multiply(grad_scores.to(key.dtype), key, V, total)
+    store_tile(backward.grad_query, queries, total * inputs.scale, V, False)
+
+
+@triton.jit
+def _key_gradients(
+    inputs: Inputs, backward: Backward, tokens: tl.tuple, slot: Slot, keys: Rows, V: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
+    grad_key, grad_value = tl.zeros(key.shape, tl.float32), tl.zeros(value.shape, tl.float32)
+    begin, end = hull(keys)
+    for first_row in range((begin - slot.query_begin) * V.group, (end - slot.query_begin) * V.group, ROWS):
+        queries = query_rows(inputs.query_spans, tokens[0], slot, keys.heads, first_row, V, ROWS)
+        query, grad_out, lse, delta = _load_queries(inputs, backward, tokens, queries, V)
+        products, grad_weights = multiply(key, query.T, V), multiply(value, grad_out.T, V)
+        mask, kept = visible(keys, queries, V), survivors(inputs, queries, keys, V, True)
+        weights, grad_scores = _differentiate(
+            inputs, products, grad_weights, lse[None, :], delta[None, :], mask, kept, V
+        )
+        grad_value = multiply(weights.to(query.dtype), grad_out, V, grad_value)
+        grad_key = multiply(grad_scores.to(query.dtype), query, V, grad_key)
+    store_tile(backward.grad_key, keys, grad_key * inputs.scale, V, False)
+    store_tile(backward.grad_value, keys, grad_value, V, True)
+
+
+@triton.jit(do_not_specialize=["query_tokens", "key_tokens", "last_class"])
+def backward_kernel(
+    inputs: Inputs,
+    backward: Backward,
+    query_tokens: tl.tensor,
+    key_tokens: tl.tensor,
+    last_class: tl.tensor,
+    V: tl.constexpr,
+    QUERY_ROWS: tl.constexpr,
+    QUERY_KEYS: tl.constexpr,
+    KEY_ROWS: tl.constexpr,
+    KEY_KEYS: tl.constexpr,
+) -> None:
+    """The gradients of the classes up to `last_class`. The grid's first row takes key tiles, its second query tiles."""
+    tokens = (query_tokens, key_tokens)
+    slot_heads = tl.load(inputs.slots + last_class).to(tl.int64) * V.key_heads
+    if tl.program_id(1) == 0:
+        KEY_TILES: tl.constexpr = SLOT_TOKENS // KEY_KEYS
+        for item in range(tl.program_id(0), slot_heads * KEY_TILES, tl.num_programs(0)):
+            slot, key_head, tile, tiles = _locate(inputs, item, V, KEY_TILES)
+            first_key = slot.key_begin + tile * KEY_KEYS
+            if first_key < slot.key_end:
+                keys = key_rows(inputs.key_spans, tokens[1], slot, key_head, first_key, KEY_KEYS)
+                _key_gradients(inputs, backward, tokens, slot, keys, V, KEY_ROWS)
+    else:
+        QUERY_TILES: tl.constexpr = SLOT_TOKENS * V.group // QUERY_ROWS
+        for item in range(tl.program_id(0), slot_heads * QUERY_TILES, tl.num_programs(0)):
+            slot, key_head, tile, tiles = _locate(inputs, item, V, QUERY_TILES)
+            first_row = (tiles - 1 - tile) * QUERY_ROWS
+            if first_row < (slot.query_end - slot.query_begin) * V.group:
+                queries = query_rows(inputs.query_spans, tokens[0], slot, key_head, first_row, V, QUERY_ROWS)
+                _query_gradient(inputs, backward, tokens, slot, key_head, queries, V, QUERY_KEYS)

@@ -1,0 +1,132 @@
+"""From products of queries and keys to attention weights: the scale, softcap, mask, softmax and dropout.
+
+The kernels are compiled without fused multiply-adds, so a score is rounded the same way wherever it is formed, and
+the largest in a row cancels exactly against the row's lse.
+"""
+
+import triton
+import triton.language as tl
+
+from packattn.triton_kernels.tiles import Inputs, Rows
+
+LOG2E = tl.constexpr(1.4426950408889634)
+NEVER = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2E)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    result = 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2E)) + 1.0)
+    square = x * x
+    # That form cancels near zero. There Lambert's fraction is exact to fp32, and two terms of Taylor to 16 bits.
+    if V.element_bytes == 4:
+        near = x * (945.0 + square * (105.0 + square)) / (945.0 + square * (420.0 + square * 15.0))
+        return tl.where(square < 1.0, near, result)
+    else:
+        return tl.where(square < 0.01, tl.fma(square * (-1 / 3), x, x), result)
+
+
+@triton.jit
+def score(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and their derivative by the scaled products."""
+    if V.softcap:
+        capped = _tanh(products * (scale / softcap), V)
+        return capped * softcap, 1.0 - capped * capped
+    else:
+        return products * scale, 1.0
+
+
+@triton.jit
+def exponent(scores: tl.tensor, lse: tl.tensor) -> tl.tensor:
+    """The weights' base-2 logarithms, given the lse. The bound keeps them finite if a huge score rounds otherwise."""
+    return tl.minimum(scores - lse, 0.0, propagate_nan=tl.PropagateNan.ALL) * LOG2E
+
+
+@triton.jit
+def within(rows: Rows, others: Rows) -> tl.tensor:
+    return (rows.begin[:, None] <= others.tokens[None, :]) & (others.tokens[None, :] < rows.end[:, None])
+
+
+@triton.jit
+def visible(rows: Rows, columns: Rows, V: tl.constexpr) -> tl.tensor:
+    """The mask of queries against keys, or of keys against queries. In a regular document one side's spans suffice."""
+    mask = within(rows, columns)
+    if V.irregular:
+        mask &= (columns.begin[None, :] <= rows.tokens[:, None]) & (rows.tokens[:, None] < columns.end[None, :])
+    return mask
+
+
+@triton.jit
+def start_softmax(sinks: tl.tensor, queries: Rows) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's largest score and sum of weights before any key: those of its sink."""
+    largest = (queries.heads.to(tl.float32) + NEVER) if sinks is None else tl.load(sinks + queries.heads)
+    return largest, tl.where(largest == NEVER, 0.0, 1.0)
+
+
+@triton.jit
+def extend_softmax(scores: tl.tensor, mask: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tuple:
+    """Take in more keys. Returns their unnormalised weights, the factor for earlier ones, and the new row state."""
+    scores = tl.where(mask, scores, NEVER)
+    new_largest = tl.maximum(largest, tl.max(scores, 1))
+    origin = tl.where(new_largest == NEVER, 0.0, new_largest)
+    weights, decay = exp(scores - origin[:, None]), exp(largest - origin)
+    return weights, decay, new_largest, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def inverse(total: tl.tensor) -> tl.tensor:
+    return 1.0 / tl.where(total == 0.0, 1.0, total)
+
+
+@triton.jit
+def softmax(scores: tl.tensor, mask: tl.tensor, sinks: tl.tensor, queries: Rows) -> tl.tensor:
+    """The weights of rows whose keys are all here."""
+    largest, total = start_softmax(sinks, queries)
+    weights, _, _, total = extend_softmax(scores, mask, largest, total)
+    return weights * inverse(total)[:, None]
+
+
+@triton.jit
+def finish_delta(
+    sums: tl.tensor, queries: Rows, offsets: tl.tensor, grad_lse: tl.tensor, saved: tl.tensor
+) -> tl.tensor:
+    """Delta from each row's sum of `P * dP`. Either pointer may be None."""
+    delta = tl.where(queries.begin < queries.end, sums, 0.0)
+    if grad_lse is not None:
+        delta -= tl.load(grad_lse + offsets, queries.real, 0.0)
+    if saved is not None:
+        tl.store(saved + offsets, delta, queries.real)
+    return delta
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    bits = bits.to(tl.uint32)
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35
+    return bits ^ bits >> 16
+
+
+@triton.jit
+def survivors(inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
+    """Which weights dropout keeps, as queries against keys, or as keys against queries."""
+    if V.dropout:
+        seed = tl.load(inputs.seed)
+        by_query = _mix(_mix(seed + queries.batch * V.heads + queries.heads) + queries.tokens.to(tl.uint32))
+        by_key = _mix((seed >> 32) + keys.tokens)
+        bits = by_key[:, None] ^ by_query[None, :] if BY_KEY else by_query[:, None] ^ by_key[None, :]
+        return (_mix(bits) >> 8).to(tl.int32) >= inputs.dropout_threshold
+    else:
+        return True
+
+
+@triton.jit
+def drop(inputs: Inputs, values: tl.tensor, kept: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.dropout:
+        values = tl.where(kept, values * inputs.dropout_gain, 0.0)
+    return values
