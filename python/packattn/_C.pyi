@@ -1,0 +1,64 @@
+"""The compiled module, csrc/module.cpp. Every `int` that stands for a tensor is its address, or 0 for none."""
+
+from typing import TypeAlias
+
+_Tensor: TypeAlias = tuple[int, int, int, int]  # the address, then the batch, token and head strides
+_Offsets: TypeAlias = tuple[int, bool]  # the address, and whether they are int64 and not int32
+_Plan: TypeAlias = tuple[int, int, int]  # queries, keys and slots
+
+class Attention:
+    def __init__(
+        self,
+        dtype: int,
+        sizes: tuple[int, int, int, int, int, int, int],
+        query: _Tensor,
+        key: _Tensor,
+        value: _Tensor,
+        out: _Tensor,
+        lse: int,
+        plan: _Plan,
+        scale: float,
+        softcap: float,
+        sinks: int,
+        dropout_p: float,
+        seed: int,
+        /,
+    ) -> None: ...
+
+class PackedForward:
+    def __init__(
+        self, attention: Attention, offsets: int, wide: bool, window: tuple[int, int], slot_words: int, /
+    ) -> None: ...
+    def __call__(
+        self, query: int, key: int, value: int, out: int, lse: int, offsets: int, instruction_set: int, threads: int, /
+    ) -> None: ...
+
+def check_offsets(name: str, offsets: _Offsets, size: int, tokens: int, /) -> None: ...
+def cpu_plan(
+    query_offsets: _Offsets,
+    key_offsets: _Offsets,
+    irregular: int,
+    count: int,
+    batch: int,
+    query_tokens: int,
+    key_tokens: int,
+    window: tuple[int, int] | None,
+    plan: _Plan,
+    /,
+) -> None: ...
+def cpu_forward(attention: Attention, instruction_set: int, threads: int, /) -> None: ...
+def cpu_backward(
+    attention: Attention,
+    grad_out: _Tensor,
+    grad_lse: int,
+    grad_query: _Tensor,
+    grad_key: _Tensor,
+    grad_value: _Tensor,
+    delta: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+
+# Only in a build with CUDA.
+def cuda_forward(attention: Attention, hopper: bool, device: int, stream: int, tickets: int, /) -> None: ...

@@ -1,0 +1,20 @@
+"""Packed-sequence attention for PyTorch. Importing the package registers its ops and its transformers backend."""
+
+from packattn import hf, packing
+from packattn.api import varlen_attention
+from packattn.flash import flash_attn_varlen_func
+from packattn.hf.batches import document_losses, pad_packed, pool_documents, position_ids_from_mask
+from packattn.hf.check import check_model
+
+__all__ = [
+    "check_model",
+    "document_losses",
+    "flash_attn_varlen_func",
+    "packing",
+    "pad_packed",
+    "pool_documents",
+    "position_ids_from_mask",
+    "varlen_attention",
+]
+
+hf.register()

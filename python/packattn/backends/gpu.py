@@ -1,0 +1,160 @@
+"""Chooses and launches the GPU kernels. The choice rests on the device, dtype, head shape and options alone."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.cuda import _DeviceGuard as DeviceGuard
+
+from packattn import _C
+from packattn.backends import cpu, native
+from packattn.intervals import Documents
+from packattn.problem import Gradients, Problem
+
+try:
+    import triton
+except ImportError as error:
+    raise ImportError(
+        "packattn needs Triton for GPU tensors: install the CUDA build of torch, which brings it"
+    ) from error
+
+from packattn.triton_kernels import attention, planner
+from packattn.triton_kernels.config import Variant
+
+
+def has_tested_gluon() -> bool:
+    """Gluon is experimental, so the Hopper backward runs only on the releases that it has been tested with."""
+    return triton.__version__.startswith(("3.6.", "3.8."))
+
+
+class Kernels(NamedTuple):
+    variant: Variant
+    not_cuda_forward: str
+    """Why the CUDA forward cannot serve, or nothing if it can."""
+    not_hopper_backward: str
+
+
+@functools.cache
+def _choose(device: int, *constants: Any) -> Kernels:
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (8, 0):
+        raise RuntimeError(f"packattn needs a GPU of compute capability 8.0 or later, and query is on {capability}")
+    variant = Variant(*(*constants, capability == (9, 0)))
+    shared = {
+        "the tuned kernels are 16-bit": variant.element_bytes != 2,
+        "a head size is not a multiple of 8": variant.alignment == 1,
+        "dropout is on": variant.dropout,
+    }
+    forward = {
+        "this build has no CUDA": not hasattr(_C, "cuda_forward"),
+        "a head size is over 256": variant.block > 256,
+    }
+    backward = {
+        "the GPU is not Hopper": not variant.hopper,
+        "a head size is over 128": variant.block > 128,
+        "its scratch would outweigh heads this small": 4 * (variant.head_size + variant.value_size) < 3 * variant.block,
+        f"Gluon is untested on Triton {triton.__version__}": not has_tested_gluon(),
+    }
+    reasons = (next((why for why, holds in (shared | own).items() if holds), "") for own in (forward, backward))
+    return Kernels(variant, *reasons)
+
+
+def _kernels(
+    query: Tensor, value: Tensor, softcap: bool = False, dropout: bool = False, irregular: bool = False
+) -> Kernels:
+    element_bytes, by_query, by_value = query.element_size(), query.shape, value.shape
+    tf32 = element_bytes == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    shape = by_query[-2], by_value[-2], by_query[-1], by_value[-1]
+    return _choose(query.get_device(), element_bytes, *shape, softcap, dropout, irregular, tf32)
+
+
+@functools.cache
+def _hopper() -> ModuleType:
+    return importlib.import_module("packattn.triton_kernels.hopper.launch")
+
+
+def describe(query: Tensor, value: Tensor) -> str:
+    variant, not_cuda, not_hopper = _kernels(query, value)
+    forward = f"portable Triton ({not_cuda})" if not_cuda else "CUDA wgmma" if variant.hopper else "CUDA mma.sync"
+    backward = f"portable Triton ({not_hopper})" if not_hopper else "Gluon wgmma"
+    return f"forward: {forward}; backward: {backward}"
+
+
+def _readable(tensor: Tensor, variant: Variant) -> Tensor:
+    """The tensor, or a copy if the kernels cannot read it where it lies."""
+    address, batch, token, head = native.words(tensor)
+    aligned = not address % 16 and not (batch | token | head) % variant.alignment and tensor.stride()[-1] == 1
+    # A tensor map counts batch rows in token strides, up to 2^30 of them, and needs a token stride under 2^34 bytes.
+    mapped = token < 2**33 and (not batch or (token and not batch % token and len(tensor) * (batch // token) <= 2**29))
+    return tensor if aligned and mapped else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def _prepare(problem: Problem) -> tuple[Problem, Kernels]:
+    query, key, value = problem[:3]
+    kernels = _kernels(query, value, problem.softcap > 0, problem.seed is not None, problem.plan.irregular)
+    variant = kernels.variant
+    return Problem(_readable(query, variant), _readable(key, variant), _readable(value, variant), *problem[3:]), kernels
+
+
+def take_offsets(name: str, offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
+    """Offsets on the GPU are checked by the planner. Those on the CPU are checked here and copied without blocking."""
+    if offsets.is_cuda:
+        return offsets.contiguous()
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"packattn: {name} must be on the GPU in a CUDA graph, which would not see it change")
+    # A pinned copy of their own, so that the caller may change theirs while this one is in flight.
+    checked = cpu.take_offsets(name, offsets, tokens, offsets.device)
+    return torch.empty_like(checked, pin_memory=True).copy_(checked).to(device, non_blocking=True)
+
+
+def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) -> None:
+    with DeviceGuard(slots.get_device()):
+        planner.plan(documents, window, slots)
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    if not (out.numel() and problem.key.numel()):
+        out.zero_()
+        lse.fill_(-torch.inf) if problem.sinks is None else lse.copy_(problem.sinks[:, None])
+        return
+    problem, kernels = _prepare(problem)
+    device = out.get_device()
+    # The CUDA kernels take each row's maximum before they scale it.
+    in_cuda = not kernels.not_cuda_forward and problem.scale > 0
+    with DeviceGuard(device):
+        if in_cuda:
+            tickets, stream = lse.new_empty(1), torch._C._cuda_getCurrentRawStream(device)
+            _C.cuda_forward(
+                native.describe(problem, out, lse), kernels.variant.hopper, device, stream, tickets.data_ptr()
+            )
+        if not in_cuda or problem.plan.irregular:
+            attention.forward(problem, kernels.variant, out, lse, only_irregular=in_cuda)
+
+
+def backward(
+    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, gradients: Gradients
+) -> None:
+    if not (out.numel() and problem.key.numel()):
+        torch._foreach_zero_(list(gradients))
+        if grad_lse is not None:
+            gradients.delta.sub_(grad_lse)
+        return
+    problem, (variant, _, not_hopper) = _prepare(problem)
+    arguments = (
+        problem,
+        variant,
+        _readable(out.contiguous(), variant),
+        lse,
+        _readable(grad_out, variant),
+        grad_lse,
+        gradients,
+    )
+    with DeviceGuard(out.get_device()):
+        if not not_hopper:
+            _hopper().backward(*arguments)
+        if not_hopper or variant.irregular:
+            attention.backward(*arguments, only_irregular=not not_hopper)

@@ -1,0 +1,179 @@
+"""The attention function that transformers calls in every layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+
+from packattn.api import attend, varlen_attention
+from packattn.hf import limits
+from packattn.hf.documents import Marks, find_starts, restrict
+from packattn.hf.mask import PackattnMask, read_mask
+
+# Inputs that models hand down to every layer, and that mean nothing to attention.
+PASSING_THROUGH = frozenset(
+    {
+        *Marks._fields,
+        "cache_position",
+        "encoder_attention_mask",
+        "encoder_hidden_states",
+        "image_grid_thw",
+        "labels",
+        "logits_to_keep",
+        "max_length_k",
+        "max_length_q",
+        "mm_token_type_ids",
+        "num_items_in_batch",
+        "shift_labels",
+        "token_type_ids",
+        "video_grid_thw",
+    }
+)
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: PackattnMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool | None = False,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Attend over `[B, H, T, D]` tensors, and return `[B, Tq, H, Dv]` with no weights."""
+    _check_keywords(module, output_attentions, keywords)
+    mask, softcap = attention_mask, softcap or 0.0
+    if mask is None:
+        is_causal = keywords.get("is_causal")
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        window = keywords.get("sliding_window")
+        if not causal and window is None and position_bias is None and query.shape[2] == key.shape[2]:
+            return _attend_to_all(query, key, value, scaling, softcap, s_aux, dropout), None
+        mask = _implied_mask(query, key, causal, window)
+    elif isinstance(mask, PackattnMask) and mask.plan is None and not mask.layout.cross:
+        _check_told(module, keywords)
+    if isinstance(mask, PackattnMask):
+        if (query.shape[2], key.shape[2]) != mask.shape[2:]:
+            raise ValueError(
+                f"packattn: {type(module).__name__} attends over other tokens than its model's mask describes. "
+                'Use attn_implementation="sdpa" or "eager" for this model'
+            )
+        if mask.spans.first.device != query.device:
+            mask = mask.to(query.device)
+        if mask.plan is None:
+            mask = _plan_from_keywords(module, mask, keywords)
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            query = _restart_temperature(module, query, mask)
+        if mask.plan is not None and mask.spans.dense is None and position_bias is None:
+            query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            return attend(query, key, value, mask.plan, scaling, softcap, s_aux, dropout)[0], None
+        mask = mask.to_dense()
+    return _attend_densely(query, key, value, mask, position_bias, scaling, softcap, s_aux, dropout), None
+
+
+def _check_keywords(module: torch.nn.Module, output_attentions: bool | None, keywords: dict[str, Any]) -> None:
+    if output_attentions:
+        raise ValueError(
+            'packattn: output_attentions needs weights that are never formed. Use attn_implementation="eager"'
+        )
+    for name in keywords:
+        # Names are tested first, so that the compiler does not come to depend on the values.
+        if name not in PASSING_THROUGH and isinstance(keywords[name], Tensor):
+            raise ValueError(
+                f"packattn: {type(module).__name__} passed the tensor `{name}` to attention, and packattn does not "
+                'know what it means. Leave it out of the inputs, or use attn_implementation="eager"'
+            )
+
+
+def _check_told(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+    if "position_ids" not in keywords and keywords.get("cu_seq_lens_q") is None:
+        raise ValueError(
+            f"packattn: {type(module).__name__} is not told where documents start. Choose packattn with "
+            'attn_implementation="packattn" or model.set_attn_implementation, not by writing to the config'
+        )
+
+
+def _attend_to_all(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float, sinks: Tensor | None, dropout: float
+) -> Tensor:
+    """Each row is one document. Vision towers call this once an image, so it plans in one launch, from offsets."""
+    batch, _, tokens, _ = query.shape
+    offsets = torch.arange(batch + 1, device=query.device) * tokens
+    query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    out = varlen_attention(query, key, value, offsets, None, False, scale, (-1, -1), softcap, sinks, None, dropout)
+    return out.unflatten(0, (batch, tokens))
+
+
+def _implied_mask(query: Tensor, key: Tensor, causal: bool, window: int | None) -> PackattnMask:
+    """The mask of a caller who built none. As in flash attention, the last query is aligned with the last key."""
+    batch, _, queries, _ = query.shape
+    sizes = (batch, queries, key.shape[2])
+    if causal:
+        return read_mask(*sizes, causal_mask_function, query.device, key.shape[2] - queries, local_size=window)
+    reach = None if window is None else window - 1
+    mask = read_mask(
+        *sizes, bidirectional_mask_function, query.device, local_size=reach, allow_is_bidirectional_skip=False
+    )
+    return mask.planned(None, None)
+
+
+def _plan_from_keywords(module: Any, mask: PackattnMask, keywords: dict[str, Any]) -> PackattnMask:
+    """For layers that run outside a model that selected packattn. Each plans for itself."""
+    marks = Marks.among(keywords)
+    first, _, until, own = mask.spans[:4]
+    real = None if until is None or mask.layout.cross else until[:, own] > 0
+    starts = find_starts(marks, real, (first.shape[0], first.shape[1]), first.device)
+    if starts is not None and hasattr(module, "config"):
+        limits.check_config(module.config, marks.position_ids, starts)
+    return mask.planned(starts, marks.position_ids)
+
+
+def _restart_temperature(module: Any, query: Tensor, mask: PackattnMask) -> Tensor:
+    """Llama 4 has scaled each query by its index in the row. Scale it by its index in its document instead."""
+
+    def temperature(index: Tensor) -> Tensor:
+        return torch.log1p(torch.floor((index + 1.0) / module.floor_scale)) * module.attn_scale + 1.0
+
+    own, begin = mask.spans.own, mask.spans.begin
+    correction = temperature((own - begin).clamp(min=0)) / temperature(own + mask.layout.key_offset)
+    return (query * correction[:, None, :, None]).to(query.dtype)
+
+
+def _attend_densely(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    bias: Tensor | None,
+    scale: float | None,
+    softcap: float,
+    sinks: Tensor | None,
+    dropout: float,
+) -> Tensor:
+    """For masks and biases that are `[Tq, Tk]` already."""
+    if mask.dim() != 4:
+        raise ValueError(
+            f"packattn: attention was given a mask of shape {tuple(mask.shape)}, which is not 4-D. "
+            'Use attn_implementation="sdpa" or "eager" for this model'
+        )
+    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+    if not mask.is_floating_point():
+        mask = restrict(query.new_zeros(()), mask.bool())
+    mask = mask if bias is None else mask + bias
+    if not softcap and sinks is None:
+        out = scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout, scale=scale)
+        return out.transpose(1, 2).contiguous()
+
+    scores = (query @ key.mT).float() * (query.shape[3] ** -0.5 if scale is None else scale)
+    scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], 3)
+    weights = torch.nn.functional.dropout(scores.softmax(3)[..., : key.shape[2]], dropout)
+    return (weights.to(value.dtype) @ value).transpose(1, 2).contiguous()

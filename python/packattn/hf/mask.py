@@ -1,0 +1,238 @@
+"""The mask object that travels from transformers' mask function to every layer of one type."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import PreTrainedConfig
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from packattn.api import plan_intervals
+from packattn.hf.documents import document_begins, document_ends, refuse, same_document
+from packattn.plan import Plan
+
+
+class Spans(NamedTuple):
+    """Query `i` sees key `j` when `first[i] <= j < last[i]`, `i < until[j]` and `dense[i, j]`.
+
+    Indices count from the first key that the layer holds, so those of tokens that left a sliding cache are negative.
+    """
+
+    first: Tensor
+    last: Tensor
+    until: Tensor | None
+    own: Tensor
+    """`[Tq]`: each query's own key."""
+    begin: Tensor
+    """`[B, 1]` or `[B, Tq]`: the first token of each query's document."""
+    cached: Tensor | None = None
+    """`[B, 1]`: how many real tokens come before the first query, if there is a cache."""
+    dense: Tensor | None = None
+    """`[B, 1, Tq, Tk]` booleans, for a pattern that is not one interval a query."""
+
+
+class Layout(NamedTuple):
+    key_tokens: int
+    key_offset: int = 0
+    """The first key's index in its row."""
+    cross: bool = False
+    """Whether the keys come from another sequence than the queries."""
+    chunk: int | None = None
+
+
+class MaskIsNotATensor(AttributeError, ValueError):
+    """An `AttributeError` too, so that `hasattr` works on a mask."""
+
+
+class PackattnMask:
+    """Not a tensor, so that a model which would bypass the backend fails, where with None it would see future tokens.
+
+    `plan` is None until the documents are known. A mask with a plan is final: nothing cuts it again.
+    """
+
+    ndim = 4  # Tells transformers that the mask is prepared.
+
+    def __init__(self, spans: Spans, layout: Layout, plan: Plan | None = None) -> None:
+        self.spans, self.layout, self.plan = spans, layout, plan
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.spans.first.shape[0], 1, self.spans.first.shape[1], self.layout.key_tokens
+
+    def __getitem__(self, index: Any) -> "PackattnMask":
+        """Only `mask[:, :, -n:, :]`, with which Gemma 4 drops the queries whose logits are not needed."""
+        whole = slice(None)
+        if not isinstance(index, tuple) or len(index) != 4 or not all(isinstance(part, slice) for part in index):
+            self._refuse()
+        rows = index[2]
+        if index != (whole, whole, slice(rows.start, None), whole):
+            self._refuse()
+        if not rows.start:
+            return self
+        first, last, until, own, begin, _, dense = self.spans
+        kept = own[rows]
+        spans = Spans(
+            first[:, rows],
+            last[:, rows],
+            None if until is None else until - (own.shape[0] - kept.shape[0]),
+            kept,
+            begin.expand_as(first)[:, rows],
+            dense=None if dense is None else dense[:, :, rows],
+        )
+        return PackattnMask(spans, self.layout).planned(None, None)
+
+    def planned(self, starts: Tensor | None, position_ids: Tensor | None) -> "PackattnMask":
+        """This mask cut into documents, and planned."""
+        spans, layout = self.spans, self.layout
+        first, last, until, own, begin, cached, dense = spans
+        if layout.cross:
+            starts = None
+        if cached is not None:
+            _check_continuation(cached * (last > 0), starts, position_ids)
+        if starts is not None:
+            opened = document_begins(starts)
+            begin = torch.where(opened > 0, opened + own[0], begin)
+            first, last = torch.maximum(first, begin), torch.minimum(last, document_ends(starts) + own[0])
+            if dense is not None:
+                keys = torch.arange(layout.key_tokens, device=own.device) - own[0]
+                dense = dense & same_document(starts)[..., keys.clamp(0, own.shape[0] - 1)]
+        if layout.chunk is not None:
+            first = own - (own - begin) % layout.chunk
+        spans = Spans(first, last, until, own, begin, cached, dense)
+        return PackattnMask(spans, layout, plan_intervals(first, last, until, layout.key_tokens))
+
+    def to_dense(self) -> Tensor:
+        first, last, until, *_, dense = self.spans
+        if dense is not None:
+            return dense
+        keys = torch.arange(self.layout.key_tokens, device=first.device)
+        seen = (first[..., None] <= keys) & (keys < last[..., None])
+        if until is not None:
+            seen = seen & (torch.arange(first.shape[1], device=first.device)[:, None] < until[:, None])
+        return seen[:, None]
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackattnMask":
+        """The mask on another device, for models that are spread over several."""
+        if isinstance(device, torch.dtype):
+            self._refuse()
+
+        def move(parts: tuple[Any, ...]) -> list[Any]:
+            return [part.to(device, non_blocking=non_blocking) if isinstance(part, Tensor) else part for part in parts]
+
+        return PackattnMask(Spans(*move(self.spans)), self.layout, self.plan and Plan(*move(self.plan)))
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise MaskIsNotATensor(
+            "packattn: this model reads its attention mask as a tensor, and packattn builds none. "
+            'Load the model with attn_implementation="sdpa" or "eager"'
+        )
+
+    __getattr__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __and__ = __rand__ = _refuse
+    __or__ = __ror__ = __invert__ = __lt__ = __gt__ = _refuse
+
+
+def _check_continuation(cached: Tensor, starts: Tensor | None, position_ids: Tensor | None) -> None:
+    """A cache does not record where its documents start, so only one document a row may continue from it."""
+    message = (
+        "a cache that holds tokens can only continue one document a row, and these positions restart or lag behind it. "
+        "Give each sequence its own row, and pad prompts on the left"
+    )
+    if starts is not None:
+        refuse(starts & (cached > 0), message, wait=False)
+    if position_ids is not None and position_ids.dim() == 2 and position_ids.shape[1] == cached.shape[1]:
+        refuse(position_ids.to(cached.device) < cached, message, wait=False)
+
+
+def read_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., Any],
+    device: torch.device,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    config: PreTrainedConfig | None = None,
+    real_queries: Tensor | None = None,
+    **options: Any,
+) -> PackattnMask:
+    """Turn the arguments of a transformers mask function into spans, without building `[Tq, Tk]`."""
+    if attention_mask is not None and attention_mask.dim() != 2:
+        raise ValueError(f"packattn: attention_mask must be 2-D or 4-D, got shape {tuple(attention_mask.shape)}")
+    # Only the bidirectional mask builders pass this keyword.
+    causal = "allow_is_bidirectional_skip" not in options
+    cross = not causal and (q_length != kv_length or _has_cross_attention(config))
+    chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    index = torch.arange(q_length, device=device)
+    own = index + (q_offset - kv_offset)
+    dense = None
+    if use_vmap:
+        first, last = own.new_zeros(batch_size, q_length), own.new_full((batch_size, q_length), kv_length)
+        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        dense = sdpa_mask(
+            *sizes, mask_function, attention_mask, allow_is_causal_skip=False, use_vmap=True, device=device
+        )
+    elif mask_function is causal_mask_function and local_size is None:
+        first, last = own.new_zeros(batch_size, q_length), (own + 1).expand(batch_size, -1)
+    else:
+        window = None if chunked else local_size
+        first, last = _probe(mask_function, batch_size, own, kv_offset, kv_length, causal, window)
+
+    has_cache = not cross and (isinstance(q_offset, Tensor) or q_offset != 0)
+    begin, until = own.new_full((batch_size, 1), -kv_offset), None
+    cached = own[:1] - begin if has_cache else None
+    if attention_mask is not None:
+        # It starts at the row's first token, and stops short of a static cache's unwritten tail.
+        real = pad(attention_mask, (0, max(kv_offset + kv_length - attention_mask.shape[1], 0))).expand(batch_size, -1)
+        until = real[:, kv_offset : kv_offset + kv_length] * q_length
+        seen = real.cumsum(1)
+        begin = begin + (seen == 0).sum(1, keepdim=True)
+        if has_cache:
+            cached = pad(seen, (1, 0))[:, own[:1] + kv_offset]
+        if causal:
+            real_queries = real[:, own + kv_offset]
+        if real_queries is not None:
+            last = last * real_queries
+    layout = Layout(kv_length, kv_offset, cross, local_size if chunked else None)
+    return PackattnMask(Spans(first, last, until, own, begin, cached, dense), layout)
+
+
+def _has_cross_attention(config: PreTrainedConfig | None) -> bool:
+    return any(getattr(config, name, False) for name in ("is_decoder", "is_encoder_decoder", "add_cross_attention"))
+
+
+def _probe(
+    mask_function: Callable[..., Any],
+    batch: int,
+    own: Tensor,
+    key_offset: int,
+    key_tokens: int,
+    causal: bool,
+    window: int | None,
+) -> tuple[Tensor, Tensor]:
+    """Each query's interval, from whether neighbouring tokens see each other.
+
+    Apart from its window, transformers' own mask is made of runs: documents, and blocks that see both ways.
+    """
+    tokens = own.shape[0]
+    rows, token = torch.arange(batch, device=own.device)[:, None], (own + key_offset)[None]
+    # The first token stands in for its own neighbour, which keeps every index within the closure's tensors.
+    before, later = torch.maximum(token - 1, token[:, :1]), token > token[:, :1]
+    head = rows.new_zeros(())
+    opens_run = ~mask_function(rows, head, token, before).expand(batch, tokens) & later
+    opens_block = ~mask_function(rows, head, before, token).expand(batch, tokens) & later
+
+    run, block_end = document_begins(opens_run), document_ends(opens_block)
+    first, last = (run + own[0]) * (run > 0), block_end + own[0]
+    if not causal:
+        last = last.masked_fill(block_end == tokens, key_tokens)
+    if window is None:
+        return first, last
+    if causal:
+        # A block is added to the window, and may reach past it.
+        return torch.maximum(first, torch.minimum(own - window + 1, document_begins(opens_block) + own[0])), last
+    return torch.maximum(first, own - window), torch.minimum(last, own + window + 1)

@@ -1,0 +1,68 @@
+"""The plan: the one form in which every kernel learns what attends to what.
+
+A plan depends on the mask alone, so every layer and the backward can share it. Kernels only read it.
+
+Documents partition each batch row's queries and keys. Padding is a document too, with no keys or with no queries.
+A document is *regular* when both ends of its queries' spans rise with the query and no `until` cuts into them.
+The key spans then describe the same mask as the query spans, and a kernel may use whichever suits it.
+
+A document takes one slot for each `SLOT_TOKENS` of its longer side. Slots are sorted by class, and by position within
+a class. Class 0 holds the irregular documents. The last class holds those of up to 16 tokens, and each class before it
+doubles that bound, so long documents come first.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# csrc/params.h mirrors these.
+SLOT_TOKENS = 128
+SLOT_WORDS = 8
+CLASSES = 16
+HEADER_ROWS = CLASSES // SLOT_WORDS
+# Positions are 32-bit, with room to add a window to one.
+MAX_TOKENS = 2**29
+
+
+class Plan(NamedTuple):
+    """Query `i` sees key `j` when `j` is in the span `queries[i]` and `i` is in the span `keys[j]`."""
+
+    queries: Tensor
+    """`[B, Tq, 2]` int32: the keys that each query sees, as begin and end."""
+    keys: Tensor
+    """`[B, Tk, 2]` int32: the queries that may see each key. A key whose span is empty loads as zeros."""
+    slots: Tensor
+    """int32 rows. The first `HEADER_ROWS` hold where each class ends. Each slot then holds its document's query span,
+    key span, batch row, first slot and number of slots. Rows past the end of the last class are unwritten."""
+    irregular: bool
+    """Whether any document may be irregular, which only `until` allows."""
+
+
+class Document(NamedTuple):
+    batch: int
+    queries: slice
+    keys: slice
+
+
+def empty_slots(batch: int, documents: int, query_tokens: int, key_tokens: int, device: torch.device) -> Tensor:
+    """Room for the slots of any `documents` documents a row, and for the two that close it."""
+    rows = HEADER_ROWS + batch * (documents + 2 + (query_tokens + key_tokens) // SLOT_TOKENS)
+    return torch.empty(rows, SLOT_WORDS, dtype=torch.int32, device=device)
+
+
+def empty_plan(
+    documents: int, query_tokens: int, key_tokens: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The unwritten tensors of a plan for one row."""
+    slots = empty_slots(1, documents, query_tokens, key_tokens, device)
+    return slots.new_empty(1, query_tokens, 2), slots.new_empty(1, key_tokens, 2), slots
+
+
+def read_documents(plan: Plan) -> list[Document]:
+    """Copy the documents to the host, which waits for the device."""
+    rows = plan.slots.tolist()
+    slots = rows[HEADER_ROWS : HEADER_ROWS + rows[HEADER_ROWS - 1][-1]]
+    return [
+        Document(slot[4], slice(*slot[0:2]), slice(*slot[2:4])) for index, slot in enumerate(slots) if slot[5] == index
+    ]
