@@ -1,0 +1,187 @@
+"""Time a whole training step of SmolLM2-135M under each way of batching the same documents.
+
+The weights are random, which costs the same and needs no network.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+import packattn  # noqa: F401  (registers the backend)
+import report
+from measure import describe, peak_memory, wall_time
+from ratios import OURS
+from workloads import WORKLOADS, draw_lengths
+
+SMOLLM2: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    # With a cache, transformers' own backends ignore the documents.
+    "use_cache": False,
+}
+LAYERS = 30
+IMPLEMENTATIONS = {OURS: OURS, "padded-sdpa": "sdpa", "packed-sdpa": "sdpa", "flex": "flex_attention"}
+MODES = ("eager", "compiled")
+# How far one contender's gradient may lie from another's. Documents that see each other put it near 1.
+TOLERANCES = {"float32": 1e-2, "bfloat16": 1e-1}
+
+Entry = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=TOLERANCES, help="bfloat16, the default on a GPU, is autocast")
+    parser.add_argument("--out", type=Path, metavar="STEM", help="write STEM.json and STEM.md")
+    parser.add_argument("--peers", nargs="+", choices=list(IMPLEMENTATIONS)[1:], default=list(IMPLEMENTATIONS)[1:])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="compiling takes minutes for each")
+    parser.add_argument("--workload", choices=WORKLOADS, default="short", help="the documents' lengths (default short)")
+    parser.add_argument("--tokens", type=int, default=4096, help="in a step (default 4096)")
+    parser.add_argument("--layers", type=int, default=LAYERS, help=f"fewer than {LAYERS} give a quick look")
+    parser.add_argument("--rounds", type=int, default=3, help="timed steps of each contender (default 3)")
+    parser.add_argument("--seed", type=int, default=0, help="of the documents")
+
+
+def make_batches(name: str, args: argparse.Namespace) -> list[dict[str, Tensor]]:
+    """One pack, or padded batches that each take no more room than it, to accumulate over."""
+    lengths = draw_lengths(WORKLOADS[args.workload], args.tokens, args.seed)
+    ids = torch.randint(SMOLLM2["vocab_size"], (args.tokens,), generator=torch.Generator().manual_seed(args.seed))
+    if name != "padded-sdpa":
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        return [{"input_ids": ids[None], "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}]
+    groups: list[list[Tensor]] = []
+    for document in ids.split(lengths):
+        if not groups or (len(groups[-1]) + 1) * max(map(len, [*groups[-1], document])) > args.tokens:
+            groups.append([])
+        groups[-1].append(document)
+    padded = [pad_sequence(group, batch_first=True, padding_value=-100) for group in groups]
+    return [{"input_ids": rows.clamp(min=0), "attention_mask": (rows >= 0).long(), "labels": rows} for rows in padded]
+
+
+def measure(name: str, mode: str, args: argparse.Namespace) -> tuple[Entry, list[float]]:
+    """The contender's figures, and a part of its first gradient to check it by."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    torch.manual_seed(0)
+    config = LlamaConfig(num_hidden_layers=args.layers, **SMOLLM2)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=IMPLEMENTATIONS[name]).to(args.device)
+    forward = torch.compile(model, fullgraph=name == OURS) if mode == "compiled" else model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    batches = [{key: value.to(args.device) for key, value in batch.items()} for batch in make_batches(name, args)]
+    targets = sum((batch["labels"][:, 1:] != -100).sum() for batch in batches)
+
+    def accumulate() -> None:
+        for batch in batches:
+            with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
+                loss = forward(**batch, num_items_in_batch=targets).loss
+            loss.backward()
+
+    def step() -> None:
+        accumulate()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    first = wall_time(args.device, accumulate)[1]
+    gradient = model.model.layers[0].self_attn.v_proj.weight.grad.flatten().tolist()
+    optimizer.step()
+    optimizer.zero_grad()
+    # Each weight has two moments beside it. Gradients are allocated within the step.
+    peak = 3 * sum(weight.nbytes for weight in model.parameters()) + peak_memory(args.device, step)
+    seconds = [wall_time(args.device, step)[1] for _ in range(args.rounds)]
+    timing = {"median": statistics.median(seconds), "low": min(seconds), "high": max(seconds), "samples": args.rounds}
+    return {"step": timing, "first_step": first, "peak_bytes": peak}, gradient
+
+
+def measure_all(args: argparse.Namespace) -> Iterator[Entry]:
+    """Each contender has a process of its own, so that none inherits another's memory or its crash."""
+    expected = None
+    contenders = [(name, mode) for mode in dict.fromkeys(args.modes) for name in dict.fromkeys([OURS, *args.peers])]
+    for name, mode in (bar := tqdm(contenders, unit="contender")):
+        bar.set_postfix_str(f"{name}, {mode}")
+        if name == "flex" and args.device == "cpu":
+            yield {"contender": name, "mode": mode, "failed": "FlexAttention has no backward on the CPU"}
+            continue
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                entry, values = pool.submit(measure, name, mode, args).result()
+        except Exception as error:
+            entry = {"failed": describe(error)}
+        else:
+            gradient = torch.tensor(values)
+            expected = gradient if expected is None else expected
+            entry["error"] = float((gradient - expected).norm() / expected.norm())
+            if not entry["error"] < TOLERANCES[args.dtype]:
+                entry = {"failed": f"its gradient differs from the first contender's by {entry['error']:.1e}"}
+        yield {"contender": name, "mode": mode, **entry}
+
+
+def markdown(result: dict[str, Any]) -> str:
+    timed = [entry for entry in result["entries"] if "step" in entry]
+    ours = {entry["mode"]: entry["step"]["median"] for entry in timed if entry["contender"] == OURS}
+    rows = [
+        {
+            "mode": entry["mode"],
+            "contender": entry["contender"],
+            "tokens/s": report.digits(result["tokens"] / entry["step"]["median"]),
+            "step ms": report.milliseconds(entry["step"]),
+            "peak MiB": f"{entry['peak_bytes'] / 2**20:,.0f}",
+            "first step s": report.digits(entry["first_step"]),
+            "our speed-up": report.times(entry["step"]["median"] / ours[entry["mode"]])
+            if entry["contender"] != OURS and entry["mode"] in ours
+            else "",
+        }
+        for entry in timed
+    ]
+    title = (
+        "A training step of SmolLM2-135M's shape (depth {layers}, AdamW) on {tokens:,} tokens of {workload} "
+        "documents, {dtype}, on {hardware}.".format(**result)
+    )
+    failures = [
+        "- {contender}, {mode}, has no result: {failed}".format(**entry)
+        for entry in result["entries"]
+        if "failed" in entry
+    ]
+    return "\n".join([title, "", report.table(rows), "", *failures]).rstrip() + "\n"
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the table, or as much of it as an interrupt leaves, and return the exit status."""
+    for flag, least in (("tokens", 2), ("layers", 1), ("rounds", 1), ("seed", 0)):
+        if getattr(args, flag) < least:
+            raise SystemExit(f"--{flag} must be at least {least}")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("--device cuda: torch finds no GPU")
+    if args.out:
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
+    import transformers
+
+    result = report.environment(args.device)
+    result["versions"]["transformers"] = transformers.__version__
+    result |= {name: getattr(args, name) for name in ("dtype", "workload", "tokens", "layers", "seed")}
+    result["entries"] = []
+    try:
+        for entry in measure_all(args):
+            result["entries"].append(entry)
+            if args.out:
+                Path(f"{args.out}.json").write_text(json.dumps(result, indent=1) + "\n")
+                Path(f"{args.out}.md").write_text(markdown(result))
+    finally:
+        print(markdown(result), end="")
+    return int(any("failed" in entry for entry in result["entries"] if entry["contender"] == OURS))

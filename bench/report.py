@@ -1,0 +1,173 @@
+"""Turns results into Markdown, JSON and a chart. `python bench/report.py RESULTS.json` redraws saved results."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from chart import draw
+from ratios import OURS, Result, fastest_peer, grouped, speedup, timed
+
+PACKAGES = ("packattn", "triton", "nvidia-cudnn-frontend", "flash-attn-3", "flash-attn-4")
+NOISY_SPREAD = 0.1
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.machine()
+
+
+def environment(device: str) -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    hardware = f"{processor()} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    if device == "cuda":
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        hardware = torch.cuda.get_device_name()
+        if os.environ.get("GPUSIM"):
+            hardware = "a simulated GPU, whose times mean nothing"
+    return {"hardware": hardware, "host": processor(), "date": datetime.date.today().isoformat(), "versions": versions}
+
+
+def digits(value: float) -> str:
+    """Three significant digits, with no exponent."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 1e-3 else f"{value:.4f}"
+
+
+def times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def spread(timing: dict[str, float]) -> float:
+    return (timing["high"] - timing["low"]) / timing["median"] / 2
+
+
+def milliseconds(timing: dict[str, float]) -> str:
+    return digits(timing["median"] * 1e3) + (f" ±{spread(timing):.0%}" if timing["samples"] > 1 else "")
+
+
+def table(rows: list[dict[str, str]]) -> str:
+    return tabulate(rows, "keys", "github", disable_numparse=True)
+
+
+def detail_row(result: Result, name: str) -> dict[str, str]:
+    entry, floor = result["contenders"][name], result["h100_floor"]
+    unit, scale = ("TFLOP/s", 1e12) if floor else ("GFLOP/s", 1e9)
+    rates = [digits(flops / entry[step]["median"] / scale) for step, flops in result["flops"].items()]
+    ratios = [times(speedup(result, step, name)) for step in result["flops"]]
+    return {
+        "workload": result["workload"],
+        "contender": name,
+        "fwd ms": milliseconds(entry["forward"]),
+        "fwd+bwd ms": milliseconds(entry["both"]),
+        **({"over floor": times(entry["both"]["median"] / floor["both"])} if floor else {}),
+        unit: " / ".join(rates),
+        "peak MiB": f"{entry['peak_bytes'] / 2**20:,.0f}",
+        "setup ms": f"{entry['setup'] * 1e3:,.1f}",
+        "our speed-up": " / ".join(ratios) if name != OURS and all(ratios) else "",
+    }
+
+
+def verdict(ratio: float | None, target: float | None) -> str:
+    if ratio is None or target is None:
+        return ""
+    return f"{target:.3g}x {'met' if ratio >= target else 'missed'}"
+
+
+def summary_row(result: Result) -> dict[str, str]:
+    entries, peer, floor = timed(result), fastest_peer(result, "both"), result["h100_floor"]
+    return {
+        "workload": result["workload"],
+        "documents": f"{result['documents']:,}",
+        **({"H100 floor ms": digits(floor["both"] * 1e3)} if floor else {}),
+        "packattn ms": milliseconds(entries[OURS]["both"]) if OURS in entries else "failed",
+        "fastest peer": peer or "none",
+        "peer ms": milliseconds(entries[peer]["both"]) if peer else "",
+        "speed-up": times(speedup(result, "both")),
+        "target": verdict(speedup(result, "both"), result["target"]),
+        "fwd speed-up": times(speedup(result, "forward")),
+    }
+
+
+def mean_speedup(results: list[Result], step: str) -> float | None:
+    """The geometric mean, unless a case has no ratio."""
+    ratios = [ratio for result in results if (ratio := speedup(result, step))]
+    return geometric_mean(ratios) if len(ratios) == len(results) else None
+
+
+def summary(results: list[Result]) -> str:
+    rows = [summary_row(result) for result in results]
+    if len(results) > 1:
+        mean, target = mean_speedup(results, "both"), geometric_mean(result["target"] for result in results)
+        means = {"speed-up": times(mean), "fwd speed-up": times(mean_speedup(results, "forward"))}
+        rows.append({"workload": "geometric mean", "target": verdict(mean, target), **means})
+    typical = median([spread(entry["both"]) for result in results for entry in timed(result).values()] or [0])
+    warning = f"\n\nThe samples typically vary by ±{typical:.0%}, so these ratios are unreliable. Was the machine busy?"
+    return table(rows) + warning * (typical > NOISY_SPREAD)
+
+
+def absences(results: list[Result]) -> str:
+    """Who was not timed, why, and where."""
+    places = defaultdict(list)
+    for result in results:
+        for name, entry in result["contenders"].items():
+            for outcome in entry.keys() & {"skipped", "failed"}:
+                places[name, outcome, entry[outcome]].append(result)
+    lines = []
+    for (name, outcome, reason), found in places.items():
+        labels = dict.fromkeys(
+            group[0]["variant"] if all(result in found for result in group) else case_label(result)
+            for group in grouped(results).values()
+            for result in group
+            if result in found
+        )
+        where = "" if len(found) == len(results) else f" on {', '.join(labels)}"
+        lines.append(f"- {name} {'FAILED' if outcome == 'failed' else outcome}{where}: {reason}")
+    return "\n".join(lines)
+
+
+def case_label(result: Result) -> str:
+    return result["workload"] if result["variant"] == "standard" else f"{result['variant']}/{result['workload']}"
+
+
+def markdown(run: dict[str, Any]) -> str:
+    """The summaries come last, where a terminal leaves them in view."""
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    parts = [f"# packattn on {run['hardware']}", f"{run['date']}; {versions}."]
+    parts += ["## Every contender", "Pairs of figures are forward / forward plus backward."]
+    groups = grouped(run["results"])
+    for title, results in groups.items():
+        parts += [f"### {title}", table([detail_row(result, name) for result in results for name in timed(result)])]
+    if missing := absences(run["results"]):
+        parts += ["## Not timed", missing]
+    parts.append("## Forward plus backward, against the fastest peer")
+    for title, results in groups.items():
+        parts += [f"### {title}", summary(results)]
+    return "\n\n".join(parts) + "\n"
+
+
+def save(run: dict[str, Any], stem: Path) -> None:
+    """Write `stem.json` and `stem.md`."""
+    Path(f"{stem}.json").write_text(json.dumps(run, indent=1) + "\n", encoding="utf-8")
+    Path(f"{stem}.md").write_text(markdown(run), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    for path in map(Path, sys.argv[1:]):
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        save(saved, path.with_suffix(""))
+        draw(saved, path.with_suffix(".png"))

@@ -1,0 +1,126 @@
+"""Checks and times alternatives to the GPU backward's tables, and prints the entries to commit.
+
+    python bench/tune.py hopper --head-size 128     # triton_kernels/hopper/launch.py
+    python bench/tune.py key_gradient               # a column of triton_kernels/config.py
+
+The candidates compile side by side, each in its own process, and then take the GPU one at a time.
+"""
+
+import argparse
+import itertools
+import math
+import multiprocessing
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from checking import check_results, expected_results, random_inputs
+from measure import both, describe, sample
+from packattn.backends import gpu
+from packattn.triton_kernels import config
+from peers import CONTENDERS
+from ratios import OURS
+from workloads import STANDARD_SHAPES, WORKLOADS, Case, draw_lengths
+
+COLUMNS = config.Tuning._fields
+
+
+def candidates(table: str, size: int) -> list[Any]:
+    if table == "hopper":
+        from packattn.triton_kernels.hopper.launch import TUNINGS
+
+        choices = itertools.product((64, 128, 256, 512, 1024), (2, 3, 4) if size == 64 else (2,))
+        return [TUNINGS[size] | {"section_slots": slots, "stages": stages} for slots, stages in choices]
+    sides = (16, 32) if table == "short" else (32, 64, 128)
+    return [config.Tiles(*tiles) for tiles in itertools.product(sides, sides, (4, 8), (1, 2))]
+
+
+def install(table: str, size: int, candidate: Any) -> None:
+    if table == "hopper":
+        from packattn.triton_kernels.hopper.launch import TUNINGS
+
+        TUNINGS[size] = candidate
+        return
+    changes = {table: candidate}
+    if table == "key_gradient":
+        changes["query_gradient"] = config.TUNINGS[2, size].query_gradient._replace(
+            warps=candidate.warps, stages=candidate.stages
+        )
+    config.TUNINGS[2, size] = config.HOPPER_TUNINGS[2, size] = config.TUNINGS[2, size]._replace(**changes)
+    choose, reason = gpu._choose, "its alternative is being tuned"
+    skipped: dict[str, Any] = {"not_hopper_backward": reason} | (
+        {"not_cuda_forward": reason} if table == "forward" else {}
+    )
+    gpu._choose = lambda *key: choose(*key)._replace(**skipped)  # type: ignore[assignment]
+
+
+def attempt(args: argparse.Namespace, candidate: Any, timed: bool) -> list[float] | str:
+    """The median seconds of forward plus backward on each workload, or what went wrong."""
+    install(args.table, args.head_size, candidate)
+    sizes = {
+        "heads": args.heads,
+        "key_heads": args.key_heads,
+        "head_size": args.head_size,
+        "value_size": args.head_size,
+    }
+    shape = replace(STANDARD_SHAPES["cuda"][0], tokens=args.tokens if timed else 16, **sizes)
+    inputs, times = random_inputs(shape), []
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            for name in args.workloads:
+                case = Case("", name, shape, draw_lengths(WORKLOADS[name], shape.tokens, 0), None)
+                call: Callable[[], Any] = partial(both, CONTENDERS[OURS](case, inputs), inputs)
+                check_results(shape, call(), expected_results(case, inputs))
+                times.append(statistics.median(sample("cuda", call, 5) for _ in range(3)) if timed else 0)
+    except Exception as error:
+        return describe(error)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", choices=("hopper", *COLUMNS))
+    parser.add_argument("--head-size", type=int, choices=(64, 128, 256), default=128)
+    parser.add_argument("--heads", type=int, default=32)
+    parser.add_argument("--key-heads", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "chat", "web", "skewed"])
+    parser.add_argument("--first", type=int, help="try only this many candidates")
+    args = parser.parse_args()
+    if args.table == "hopper" and args.head_size > 128:
+        parser.error("the Hopper backward serves head sizes up to 128")
+    tried = candidates(args.table, args.head_size)[: args.first]
+
+    # Forking spares each process the imports. This one has not touched the GPU, and a fault ends only its candidate.
+    def run(candidate: Any, timed: bool) -> Any:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            return process.submit(attempt, args, candidate, timed).result()
+
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
+        pool.starmap(attempt, [(args, candidate, False) for candidate in tried], chunksize=1)
+    results = [(candidate, run(candidate, True)) for candidate in tried]
+    timed = sorted(
+        (result for result in results if not isinstance(result[1], str)), key=lambda result: math.prod(result[1])
+    )
+    print(
+        tabulate(
+            [[candidate, *(1e3 * t for t in times)] for candidate, times in timed],
+            ["ms", *args.workloads],
+            floatfmt=".3f",
+        )
+    )
+    for candidate, outcome in results:
+        if isinstance(outcome, str):
+            print(f"{candidate} failed: {outcome}")
+    if timed:
+        print(f"\nBest on {torch.cuda.get_device_name()} for {args.table} at head size {args.head_size}: {timed[0][0]}")
+
+
+if __name__ == "__main__":
+    main()
