@@ -1,0 +1,43 @@
+"""Devices and markers. `-k cuda` selects every test that needs a GPU, real or simulated."""
+
+import os
+
+import pytest
+import torch
+import torch._inductor.config
+
+pytest.register_assert_rewrite("oracle")
+
+HAS_CUDA = torch.cuda.is_available()
+SIMULATED = os.environ.get("GPUSIM") == "1"
+
+
+def pytest_configure(config):
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+    config.addinivalue_line("markers", "cuda: needs a GPU, real or simulated")
+    config.addinivalue_line("markers", "hardware: needs a real GPU")
+    config.addinivalue_line("markers", "every_arch: the small set of GPU tests to repeat on each architecture")
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("hardware"):
+        item.add_marker(pytest.mark.cuda)
+        item.add_marker(pytest.mark.skipif(SIMULATED, reason="needs a real GPU"))
+    if item.get_closest_marker("cuda"):
+        item.add_marker(pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", "cuda"] if HAS_CUDA else ["cpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def fresh_compiler():
+    """Inductor's worker pool, probes and precompiled headers would take longer than these small graphs do."""
+    torch.compiler.reset()
+    with torch._inductor.config.patch(
+        {"compile_threads": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    ):
+        yield

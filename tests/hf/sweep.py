@@ -1,0 +1,149 @@
+"""Run a tiny model of every language-model type on a packed row, and write the tables of docs/models.md.
+
+python tests/hf/sweep.py --write docs/models.md
+python tests/hf/sweep.py llama bamba
+"""
+
+import argparse
+import sys
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import tiny
+import torch
+import transformers
+from shrink import tiny_config
+from tqdm import tqdm
+from transformers.models.auto import modeling_auto
+
+from packattn.hf.limits import first_position
+
+CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MASKED = sorted(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys() - CAUSAL)
+MOST_PARAMETERS = 50_000_000
+# From worst to best. A crash is an error that does not come from packattn.
+OUTCOMES = ("wrong", "crashed", "untested", "refused", "exact")
+MARKER = "<!-- tests/hf/sweep.py writes everything below this line. -->"
+CAUSES = {
+    "would carry": "Its other layers mix tokens",
+    "computes attention itself": "It computes attention itself",
+    "takes no position_ids": "It takes no `position_ids`",
+    "encoder-decoder": "It is an encoder-decoder",
+    "mask as a tensor": "It reads its mask as a tensor",
+    "passed the tensor": "Its attention takes a tensor that packattn does not know",
+    "did not ask": "It has no attention layer, or builds its own mask",
+}
+
+
+class Verdict(NamedTuple):
+    packed: str
+    padded: str
+    reason: str = ""
+
+
+def describe(failure):
+    text = " ".join(str(failure).split())
+    return ("refused", text) if text.startswith("packattn: ") else ("crashed", f"{type(failure).__name__}: {text}")
+
+
+def attempt(model, inputs, real, expected):
+    try:
+        error = tiny.relative_error(model(**inputs)[0][real], expected)
+    except Exception as failure:
+        return describe(failure)
+    return ("exact", "") if error < tiny.EXACT else ("wrong", f"differs by {error:.1e}")
+
+
+@torch.no_grad()
+def judge(model_type, auto=None):
+    auto = auto or (transformers.AutoModelForMaskedLM if model_type in MASKED else transformers.AutoModelForCausalLM)
+    documents = tiny.random_documents()
+    padded = tiny.padded(documents)
+    real = padded["attention_mask"] == 1
+    try:
+        config = tiny_config(model_type)
+        with torch.device("meta"):
+            size = auto.from_config(config, attn_implementation="eager").num_parameters()
+        if size > MOST_PARAMETERS:
+            return Verdict("untested", "untested", f"{size:,} parameters")
+        eager = tiny.build(config, "eager", auto)
+        expected, expected_padded = tiny.alone(eager, documents), eager(**padded)[0][real]
+    except Exception as failure:
+        return Verdict("untested", "untested", describe(failure)[1])
+    try:
+        model = tiny.build(config, "packattn", auto)
+    except Exception as failure:
+        outcome, reason = describe(failure)
+        return Verdict(outcome, outcome, reason)
+
+    def run_packed(*left_out, start=0, **inputs):
+        batch = tiny.pack(documents, return_flash_attn_kwargs=True, position_ids_start=start)
+        return attempt(model, tiny.without(batch, "labels", *left_out) | inputs, 0, expected)
+
+    # The collator's default output decides. Other ways to mark the documents may be refused, but not be wrong.
+    start = first_position(eager)
+    default = run_packed(*tiny.OFFSETS, start=start)
+    others = [run_packed(), run_packed("position_ids"), run_packed(*tiny.OFFSETS, use_cache=False)]
+    outcomes = [default, *(outcome for outcome in others if outcome[0] != "refused")]
+    packed, reason = min(outcomes, key=lambda outcome: OUTCOMES.index(outcome[0]))
+    if packed == "exact" and start:
+        reason = f"Positions must start at {start}, and others are refused"
+    unpacked = attempt(model, padded, real, expected_padded)
+    if unpacked[0] == "wrong" and tiny.relative_error(expected_padded, expected) >= tiny.EXACT:
+        return Verdict(packed, "untested", "Padding changes its result under eager attention too")
+    return Verdict(packed, unpacked[0], unpacked[1] or reason)
+
+
+def note(verdict):
+    if verdict.packed == "untested":
+        return "No tiny model of it ran on text alone, even under eager attention"
+    return next((cause for words, cause in CAUSES.items() if words in verdict.reason), verdict.reason)
+
+
+def table(title, verdicts):
+    groups = defaultdict(list)
+    for name, verdict in verdicts.items():
+        groups[verdict.packed, verdict.padded, note(verdict)].append(name)
+    counts = [(sum(verdict.packed == outcome for verdict in verdicts.values()), outcome) for outcome in OUTCOMES[::-1]]
+    summary = ", ".join(f"{count} {outcome}" for count, outcome in counts)
+    rows = [
+        f"| {packed} | {padded} | {text} | {', '.join(groups[packed, padded, text])} |"
+        for packed, padded, text in sorted(groups, key=lambda key: (-OUTCOMES.index(key[0]), *key[1:]))
+    ]
+    header = ["| Packed | Padded | Note | Model types |", "|---|---|---|---|"]
+    return "\n".join([f"## {title}", "", f"{len(verdicts)} types. Packed: {summary}.", "", *header, *rows])
+
+
+def write(page, verdicts):
+    tables = [
+        table(title, {name: verdicts[name] for name in names})
+        for title, names in (("Causal language models", CAUSAL), ("Other masked language models", MASKED))
+    ]
+    source = f"Run on the CPU with transformers {transformers.__version__} and torch {torch.__version__.split('+')[0]}."
+    page.write_text("\n\n".join([page.read_text().partition(MARKER)[0] + MARKER, source, *tables]) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", help="the default is every causal and masked language model")
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="replace the tables in this page")
+    args = parser.parse_args()
+    if unknown := sorted(set(args.types) - {*CAUSAL, *MASKED}):
+        parser.error(f"transformers {transformers.__version__} has no language model of type {', '.join(unknown)}")
+    if args.write and (args.types or not args.write.is_file()):
+        parser.error("--write takes a page that exists, and sweeps every type")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    verdicts = {}
+    for name in tqdm(args.types or CAUSAL + MASKED, disable=None):
+        verdicts[name] = verdict = judge(name)
+        tqdm.write(f"{name:28} packed {verdict.packed:8} padded {verdict.padded:8} {verdict.reason[:200]}")
+    if args.write:
+        write(args.write, verdicts)
+    return int(any({"wrong", "crashed"} & {verdict.packed, verdict.padded} for verdict in verdicts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,197 @@
+"""The benchmark's arithmetic, its check of each contender, and its command line. Nothing here asserts a time."""
+
+import json
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "bench"))
+
+import measure
+import peers
+import report
+import run
+import worker
+from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, read_lengths
+
+LENGTHS = (5, 1, 40, 18)
+SHAPE = Shape("cpu", "float32", sum(LENGTHS), heads=4, key_heads=2, head_size=16, value_size=16)
+SDPA = {"sdpa-loop", "sdpa-padded", "sdpa-mask"}
+
+
+def small_case(**changes):
+    return Case("standard", "own", replace(SHAPE, **changes), LENGTHS, None)
+
+
+def contenders(case, names):
+    return measure.measure(case, names, 1, lambda name: None)["contenders"]
+
+
+def chosen(*arguments):
+    return run.choose_cases(run.make_parser().parse_args(["--device", "cpu", *arguments]))
+
+
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    monkeypatch.setattr(measure, "SAMPLE_SECONDS", 1e-6)
+
+
+@pytest.mark.parametrize("name", ["tiny", "short", "instruct", "chat", "web"])
+def test_lengths_fill_the_pack_with_the_stated_mean(name):
+    tokens = 1000 * int(WORKLOADS[name].mean)
+    lengths = draw_lengths(WORKLOADS[name], tokens, 0)
+    assert sum(lengths) == tokens and min(lengths) >= 1
+    assert mean(lengths) == pytest.approx(WORKLOADS[name].mean, rel=0.1)
+
+
+@pytest.mark.parametrize(("name", "milliseconds"), [("tiny", 0.3355), ("skewed", 0.621), ("single", 9.645)])
+def test_h100_floor(name, milliseconds):
+    case = Case("standard", name, STANDARD_SHAPES["cuda"][0], draw_lengths(WORKLOADS[name], 16384, 0), None)
+    assert case.h100_floor()["both"] * 1e3 == pytest.approx(milliseconds, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "pairs"),
+    [
+        ({}, 15 + 1 + 820 + 171),
+        ({"causal": False}, 25 + 1 + 1600 + 324),
+        ({"window": 1}, 9 + 1 + 79 + 35),
+        ({"window": 1, "causal": False}, 13 + 1 + 118 + 52),
+    ],
+)
+def test_flops_count_the_visible_pairs(changes, pairs):
+    assert small_case(**changes).flops() == {"forward": 4 * 16 * 4 * pairs, "both": 14 * 16 * 4 * pairs}
+
+
+@pytest.mark.parametrize(
+    ("changes", "able"),
+    [
+        ({"dtype": "bfloat16"}, SDPA),
+        ({"dtype": "float16", "causal": False, "strided": True}, SDPA),
+        ({"window": 7, "causal": False}, SDPA),
+        ({"window": 7, "value_size": 8, "dropout": 0.2}, SDPA),
+        ({"softcap": 2.0, "sinks": True}, {"eager-loop"}),
+    ],
+)
+def test_every_contender_is_right_or_says_why_it_cannot_run(changes, able):
+    entries = contenders(small_case(**changes), list(peers.CONTENDERS))
+    assert {name for name, entry in entries.items() if "skipped" not in entry} == {"packattn", *able}
+    for name in ("packattn", *able):
+        assert "failed" not in entries[name]
+        # At least the output and dq, in 16 bits.
+        assert entries[name]["peak_bytes"] >= SHAPE.tokens * SHAPE.heads * (16 + 8) * 2
+
+
+@pytest.mark.parametrize("changes", [{}, {"window": 200}, {"causal": False}])
+def test_flex_block_mask_is_the_one_torch_builds(changes):
+    case = Case("", "", replace(SHAPE, tokens=900, **changes), (3, 125, 500, 272), None)
+    ours = peers.flex_block_mask(case)
+    theirs = create_block_mask(ours.mask_mod, 1, 1, 900, 900, "cpu")
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name))
+
+
+def leaky(case, inputs):
+    return peers.sdpa_loop(replace(case, lengths=(6, 40, 18)), inputs)
+
+
+def wrong_gradient(case, inputs):
+    attend = peers.sdpa_loop(case, inputs)
+    return lambda q, k, v: attend(q, 2 * k - k.detach(), v)
+
+
+def raising(case, inputs):
+    raise RuntimeError("out of\nluck")
+
+
+@pytest.mark.parametrize(
+    ("peer", "reason"),
+    [(leaky, "WrongResult: the output"), (wrong_gradient, "WrongResult: dk"), (raising, "RuntimeError: out of luck")],
+)
+def test_a_bad_peer_is_named_and_not_timed(monkeypatch, peer, reason):
+    monkeypatch.setitem(peers.CONTENDERS, "bad", peer)
+    entries = contenders(small_case(), ["bad", "sdpa-loop"])
+    assert entries["bad"].keys() == {"failed"} and entries["bad"]["failed"].startswith(reason)
+    assert "both" in entries["sdpa-loop"]
+
+
+def test_summary_compares_with_the_fastest_peer_of_each_workload():
+    def result(target, **medians):
+        timings = {name: {"median": ms / 1e3, "low": 0, "high": 0, "samples": 1} for name, ms in medians.items()}
+        entries = {name: {"forward": timing, "both": timing} for name, timing in timings.items()}
+        return {"workload": "w", "documents": 1, "h100_floor": None, "target": target, "contenders": entries}
+
+    text = report.summary([result(3, packattn=1, a=4, b=9), result(3, packattn=2, a=8, b=2)])
+    rows = [[cell.strip() for cell in line.split("|")[4:8]] for line in text.splitlines()[2:]]
+    assert rows == [
+        ["a", "4.00", "4.00x", "3x met"],
+        ["b", "2.00", "1.00x", "3x missed"],
+        ["", "", "2.00x", "3x missed"],
+    ]
+
+
+def test_variants_change_one_thing_and_lose_the_workloads_targets():
+    cases = chosen("--dtype", "float32", "--variants", "standard", "window", "--workloads", "tiny")
+    base = STANDARD_SHAPES["cpu"][0]
+    assert [(case.shape, case.target) for case in cases] == [(base, 5), (replace(base, window=256), 1)]
+
+
+@pytest.mark.parametrize(("tokens", "lengths"), [("5", (3, 2)), ("3", (3,)), ("99", (3, 4, 9))])
+def test_own_lengths_are_cut_to_the_pack(tokens, lengths):
+    assert chosen("--lengths", "3", "0", "4", "9", "--tokens", tokens)[0].lengths == lengths
+
+
+def test_lengths_file_takes_what_editors_and_spreadsheets_add(tmp_path):
+    path = tmp_path / "lengths.txt"
+    path.write_bytes(b'\xef\xbb\xbf 12 \r\n\r\n"1024",\r\n7.0')
+    assert read_lengths(path) == [12, 1024, 7]
+
+
+@pytest.mark.parametrize("line", ["1,024", "1.000", "1 024", "-3", "#N/A"])
+def test_lengths_file_refuses_what_it_could_misread(tmp_path, line):
+    path = tmp_path / "lengths.txt"
+    path.write_text(f"12\n{line}\n")
+    with pytest.raises(ValueError, match=f"line 2 holds '{line}'"):
+        read_lengths(path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--heads 7", "--key-heads (2) must divide --heads (7)"),
+        ("--dropout 1", "--dropout must be"),
+        ("--softcap nan", "--softcap must be"),
+        ("--lengths 0", "hold no token"),
+        ("--lengths 9000000", "--tokens"),
+        ("--lengths-file missing.txt", "missing.txt"),
+    ],
+)
+def test_bad_arguments_are_named(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        run.main(["--device", "cpu", *arguments.split()])
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def serve_with_a_crashing_peer(*arguments):
+    peers.CONTENDERS["flex"] = lambda case, inputs: os._exit(7)
+    worker.serve(*arguments)
+
+
+def test_a_run_outlives_a_crashing_peer_and_saves_its_results(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(worker, "serve", serve_with_a_crashing_peer)
+    arguments = "--device cpu --dtype float32 --lengths 9 30 --head-size 16 --rounds 1 --peers flex sdpa-loop cudnn"
+    assert run.main([*arguments.split(), "--out", str(tmp_path / "new" / "cpu")]) == 0
+    saved = json.loads((tmp_path / "new/cpu.json").read_text())
+    assert saved["versions"]["torch"] == torch.__version__
+    assert list(saved["results"][0]["contenders"]) == ["packattn", "sdpa-loop", "cudnn", "flex"]
+    printed = capsys.readouterr().out
+    assert "- flex FAILED: ended the process on own: exit code 7" in printed
+    assert "- cudnn skipped: needs a GPU" in printed
+    assert printed == report.markdown(saved) == (tmp_path / "new/cpu.md").read_text(encoding="utf-8")
+    assert (tmp_path / "new/cpu.png").read_bytes().startswith(b"\x89PNG")

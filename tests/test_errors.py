@@ -1,0 +1,136 @@
+"""Promise 6, second half: bad input gets an error that names the argument, before anything reads it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from bad_offsets import BAD_OFFSETS
+from configs import build
+from oracle import assert_accurate
+
+
+def resized(tensor, size):
+    return tensor.new_zeros(*tensor.shape[:2], size)
+
+
+def with_tokens(tensor, tokens):
+    return tensor[:1].expand(tokens, -1, -1)
+
+
+# The argument that the error must name, and the changes to a good call on 8 tokens with 4 and 2 heads.
+BAD = {
+    "query_none": ("query", lambda c: dict(query=None)),
+    "value_none": ("value", lambda c: dict(value=None)),
+    "query_2d": ("query", lambda c: dict(query=c.query[0])),
+    "query_4d": ("query", lambda c: dict(query=c.query[None], key=c.key[None], value=c.value[None])),
+    "key_4d": ("key", lambda c: dict(key=c.key[None])),
+    "value_2d": ("value", lambda c: dict(value=c.value.flatten(1))),
+    "integers": ("query", lambda c: dict(query=c.query.int(), key=c.key.int(), value=c.value.int())),
+    "fp8": ("query", lambda c: {n: getattr(c, n).view(torch.float8_e4m3fn) for n in ("query", "key", "value")}),
+    "key_dtype": ("key", lambda c: dict(key=c.key.float())),
+    "value_dtype": ("value", lambda c: dict(value=c.value.bfloat16())),
+    "key_device": ("key", lambda c: dict(key=c.key.to("meta"))),
+    "value_device": ("value", lambda c: dict(value=c.value.to("meta"))),
+    "key_size": ("key", lambda c: dict(key=resized(c.key, 32))),
+    "value_tokens": ("value", lambda c: dict(value=c.value[:7])),
+    "value_heads": ("value", lambda c: dict(value=c.value[:, :1])),
+    "heads_not_divided": ("heads", lambda c: dict(query=c.query[:, :3])),
+    "more_key_heads": ("heads", lambda c: dict(query=c.query[:, :1])),
+    "no_heads": ("heads", lambda c: dict(query=c.query[:, :0])),
+    "no_key_heads": ("heads", lambda c: dict(key=c.key[:, :0], value=c.value[:, :0])),
+    "size_0": ("query's head size", lambda c: dict(query=resized(c.query, 0), key=resized(c.key, 0))),
+    "size_513": ("query's head size", lambda c: dict(query=resized(c.query, 513), key=resized(c.key, 513))),
+    "value_size_0": ("value's head size", lambda c: dict(value=resized(c.value, 0))),
+    "value_size_513": ("value's head size", lambda c: dict(value=resized(c.value, 513))),
+    "too_many_tokens": ("query.*limit", lambda c: dict(query=with_tokens(c.query, 2**29 + 1))),
+    "too_many_keys": ("key.*limit", lambda c: {n: with_tokens(c.key, 2**32 + 8) for n in ("key", "value")}),
+    "too_many_heads": ("query is too large", lambda c: dict(query=c.query[:, :1].expand(-1, 2**30, -1))),
+    "key_tokens_without_offsets": ("cu_seqlens_k", lambda c: dict(key=c.key[:7], value=c.value[:7])),
+    "offsets_float": ("cu_seqlens", lambda c: dict(cu_seqlens=c.cu_seqlens.float())),
+    "offsets_int16": ("cu_seqlens", lambda c: dict(cu_seqlens=c.cu_seqlens.short())),
+    "offsets_2d": ("cu_seqlens", lambda c: dict(cu_seqlens=c.cu_seqlens[None])),
+    "offsets_0d": ("cu_seqlens", lambda c: dict(cu_seqlens=c.cu_seqlens[0])),
+    "offsets_empty": ("cu_seqlens", lambda c: dict(cu_seqlens=c.cu_seqlens[:0])),
+    "offsets_list": ("cu_seqlens", lambda c: dict(cu_seqlens=[0, 3, 8])),
+    "offsets_none": ("cu_seqlens", lambda c: dict(cu_seqlens=None)),
+    "offsets_device": ("cu_seqlens", lambda c: dict(cu_seqlens=c.cu_seqlens.to("meta"))),
+    "key_offsets_float": ("cu_seqlens_k", lambda c: dict(cu_seqlens_k=c.cu_seqlens.float())),
+    "key_offsets_count": ("cu_seqlens_k", lambda c: dict(cu_seqlens_k=c.cu_seqlens[:2])),
+    "max_seqlen_for_key_offsets": ("cu_seqlens_k", lambda c: dict(cu_seqlens_k=5)),
+    "window_below_minus_one": ("window_size", lambda c: dict(window_size=(-2, 0))),
+    "window_right_below_minus_one": ("window_size", lambda c: dict(window_size=(0, -2))),
+    "window_of_one": ("window_size", lambda c: dict(window_size=(3,))),
+    "window_of_three": ("window_size", lambda c: dict(window_size=(3, 0, 0))),
+    "window_number": ("window_size", lambda c: dict(window_size=3)),
+    "window_float": ("window_size", lambda c: dict(window_size=(3.5, 0))),
+    "scale_nan": ("scale", lambda c: dict(scale=torch.nan)),
+    "scale_inf": ("scale", lambda c: dict(scale=torch.inf)),
+    "softcap_negative": ("softcap", lambda c: dict(softcap=-1.0)),
+    "softcap_nan": ("softcap", lambda c: dict(softcap=torch.nan)),
+    "softcap_inf": ("softcap", lambda c: dict(softcap=torch.inf)),
+    "sinks_by_key_head": ("sinks", lambda c: dict(sinks=c.query.new_zeros(2))),
+    "sinks_2d": ("sinks", lambda c: dict(sinks=c.query.new_zeros(1, 4))),
+    "sinks_integer": ("sinks", lambda c: dict(sinks=c.cu_seqlens.new_zeros(4))),
+    "sinks_device": ("sinks", lambda c: dict(sinks=torch.zeros(4, device="meta"))),
+    "dropout_negative": ("dropout_p", lambda c: dict(dropout_p=-0.1)),
+    "dropout_one": ("dropout_p", lambda c: dict(dropout_p=1.0)),
+    "dropout_nan": ("dropout_p", lambda c: dict(dropout_p=torch.nan)),
+}
+
+
+@pytest.mark.parametrize("fault", BAD)
+def test_bad_arguments_are_named(device, fault):
+    name, changes = BAD[fault]
+    case = build("fp16", device, [3, 5])
+    # torch's own type errors go on to quote the whole schema, so only the first line counts.
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=rf"\A.*\b{name}\b"):
+        case.but(**changes(case)).forward()
+
+
+def test_parents_is_refused(device):
+    case = build("plain", device, [3, 5])
+    with pytest.raises(NotImplementedError, match="parents"):
+        torch.ops.packattn.varlen_attention(
+            case.query, case.key, case.value, case.cu_seqlens, parents=torch.tensor([-1, 0], device=device)
+        )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["key", "value", "sinks"])
+def test_an_input_left_on_the_host_is_named(name):
+    case = build("extras", "cuda", [3, 5])
+    with pytest.raises(ValueError, match=name):
+        case.but(**{name: getattr(case, name).cpu()}).forward()
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens", "cu_seqlens_k"])
+@pytest.mark.parametrize("fault", BAD_OFFSETS)
+def test_bad_offsets_on_the_host_raise_and_do_no_harm(device, name, fault):
+    case = build("plain", device, [3, 4, 1], [3, 4, 1])
+    with pytest.raises(ValueError, match=rf"\b{name}\b"):
+        case.but(**{name: torch.tensor(BAD_OFFSETS[fault])}).forward()
+    assert_accurate(case)
+
+
+@pytest.mark.parametrize("fault", BAD_OFFSETS)
+def test_bad_offsets_raise_after_a_good_call_of_the_same_shapes(fault):
+    case = build("plain", "cpu", [3, 4, 1])
+    case.but(cu_seqlens=case.cu_seqlens.long()).forward()
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        case.but(cu_seqlens=torch.tensor(BAD_OFFSETS[fault])).forward()
+
+
+@pytest.mark.cuda
+def test_bad_offsets_on_the_gpu_stop_the_kernel_with_their_name():
+    script = Path(__file__).with_name("bad_offsets.py")
+    run = subprocess.run([sys.executable, script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    reports = run.stdout.split("trying ")[1:]
+    assert len(reports) == len(BAD_OFFSETS) + 1, run.stdout
+    for report in reports:
+        heading, _, output = report.partition("\n")
+        assert "stopped: " in output, report
+        assert "assert" in output.lower(), report
+        assert heading.split()[-1] in output, report

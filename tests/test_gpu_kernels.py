@@ -1,0 +1,86 @@
+"""What is particular to the GPU kernels: that they compile and fit, and that the portable ones run anywhere."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from configs import build, each_config
+from oracle import assert_accurate, assert_same_bits
+
+pytest.importorskip("triton")
+
+
+def run_without_gpu(argument, **environment):
+    script = Path(__file__).with_name("without_gpu.py")
+    result = subprocess.run(
+        [sys.executable, script, argument], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_portable_kernels_and_the_planner_in_the_interpreter():
+    run_without_gpu("interpret", TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("architecture", ["80", "86", "90"])
+def test_every_kernel_compiles_and_fits_shared_memory(architecture):
+    run_without_gpu(architecture)
+
+
+@pytest.mark.cuda
+@each_config(["size128", "group3"], every_arch=["group3"])
+def test_short_and_long_items_follow_each_other_round_every_ring(config):
+    """Each block takes many items, and its consumers skip runs of steps of many lengths."""
+    case = build(config, "cuda", [3, 70, 64, 200, 17, 129, 33, 1] * 3)
+    result = case.run()
+    assert_accurate(case, result)
+    assert_same_bits(case.run(), result)
+
+
+@pytest.mark.cuda
+@each_config(["size128", "fp16"], every_arch=["size128"])
+@pytest.mark.parametrize("gain", [3, 30])
+def test_a_late_key_that_outgrows_the_running_maximum(config, gain):
+    """The forward keeps a stale maximum until a tile outgrows it."""
+    case = build(config, "cuda", [400])
+    case.query += 0.5
+    case.key[150] = gain * case.key.shape[-1] ** -0.5 * 4
+    assert_accurate(case)
+
+
+@pytest.mark.hardware
+@each_config(["size128", "group3", "size256", "extras"])
+@pytest.mark.xdist_group("as_ampere")
+def test_the_kernels_for_ampere_on_whichever_gpu_is_here(config, monkeypatch):
+    from packattn.backends import gpu
+
+    choose = gpu._choose
+
+    def choose_for_ampere(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+            return choose.__wrapped__(*arguments)
+
+    monkeypatch.setattr(gpu, "_choose", functools.cache(choose_for_ampere))
+    case = build(config, "cuda", [1, 0, 33, 700, 64, 129, 2000, 17] * 3, tail=5)
+    assert "mma.sync" in gpu.describe(case.query, case.value)
+    assert_accurate(case)
+
+
+@pytest.mark.hardware
+@each_config(["size128", "group3"])
+def test_tensors_with_unmapped_memory_before_them(config):
+    """A clipped TMA box touches its map's base, so that must lie within the tensor."""
+    case = build(config, "cuda", [30] * 300)
+    expected = case.run()
+    for name in ("query", "key", "value", "grad_out"):
+        tensor = getattr(case, name)
+        # Large and oddly sized, so that the allocator gives each a mapping of its own with a gap after it.
+        buffer = tensor.new_empty(35 * 2**20)
+        setattr(case, name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor))
+    assert_same_bits(case.run(), expected)

@@ -1,0 +1,118 @@
+"""Runs or compiles the Triton kernels with no GPU. Both change Triton for good, so the tests run this as a script."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from oracle import assert_accurate, make_case
+from packattn import backends
+from packattn.backends import cpu
+from packattn.intervals import find_documents
+from packattn.plan import HEADER_ROWS, MAX_TOKENS, Plan, empty_plan, empty_slots
+from packattn.problem import Problem, empty_gradients, empty_outputs
+from packattn.triton_kernels import attention, config, planner
+from packattn.triton_kernels.config import TUNINGS, Variant
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+
+
+def variant_of(problem, hopper=False):
+    query, value = problem.query, problem.value
+    shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
+    options = problem.softcap > 0, problem.seed is not None, problem.plan.irregular
+    return Variant(query.element_size(), *shape, *options, tf32=False, hopper=hopper)
+
+
+class Portable:
+    """A backend that gives CPU tensors to the portable kernels."""
+
+    def forward(problem, out, lse):
+        attention.forward(problem, variant_of(problem), out, lse, only_irregular=False)
+
+    def backward(problem, *tensors):
+        attention.backward(problem, variant_of(problem), *tensors, only_irregular=False)
+
+
+def assert_planners_agree(make_documents, window, make_slots):
+    plans = []
+    for plan in (cpu.plan, planner.plan):
+        documents, slots = make_documents(), make_slots()
+        plan(documents, window, slots)
+        plans.append((*documents[:2], slots[:HEADER_ROWS], slots[HEADER_ROWS:][: slots[HEADER_ROWS - 1, -1], :7]))
+    torch.testing.assert_close(*plans)
+
+
+def interpret():
+    config.MOST_PROGRAMS = 3  # each is slow to start here
+    lengths = torch.tensor([[0, 5, 0, 300, 17, 129, 64, 33], [0, 9, 4, 140, 0, 400, 64, 16]])
+    offsets, sizes = lengths.cumsum(1), (7, 560, 640, torch.device("cpu"))
+    for window in ((MAX_TOKENS, 0), (20, 3)):
+        assert_planners_agree(
+            lambda: backends.Documents(*empty_plan(*sizes)[:2], *offsets, None), window, lambda: empty_plan(*sizes)[2]
+        )
+    positions = torch.arange(150).repeat(2, 1)
+    until = torch.where(positions % 70 == 3, 0, 150)
+    assert_planners_agree(
+        lambda: find_documents(positions // 50 * 50, positions + 1, until, 150),
+        None,
+        lambda: empty_slots(2, 300, 150, 150, torch.device("cpu")),
+    )
+
+    backends.choose = lambda query: Portable
+    # The interpreter is wrong in bf16.
+    assert_accurate(make_case([1, 0, 17, 70, 33], heads=4, key_heads=2, head_size=32, dtype=torch.float16, tail=3))
+    options = dict(softcap=5.0, sinks=True, grad_lse=True, dropout_p=0.2, window_size=(9, 0), value_size=7)
+    assert_accurate(
+        make_case([40, 3, 9], [20, 37, 0], heads=3, key_heads=1, head_size=20, dtype=torch.float32, **options)
+    )
+
+
+class NoDevice:
+    """As much of a driver as compiling needs."""
+
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def compile_kernels(architecture):
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, **options):
+        result = run(kernel, *arguments, **options | {"warmup": True})
+        assert result.metadata.shared <= SHARED_BYTES[architecture], (
+            result.name,
+            result.metadata.shared,
+            arguments[-5:],
+        )
+        compiled[result.name] = result
+
+    triton.runtime.driver.set_active(NoDevice(architecture))
+    triton.JITFunction.run = compile_only
+    queries, keys, slots = empty_plan(1, 16, 16, torch.device("cpu"))
+    planner.plan(backends.Documents(queries, keys, *torch.tensor([[0, 16]] * 2), None), (0, 0), slots)
+    expected = {"plan_kernel", "forward_kernel", "delta_kernel", "one_pass_kernel", "backward_kernel"}
+
+    # Only sm_86 is short of shared memory, so it takes every row of the table.
+    for element_bytes, size in TUNINGS if architecture == 86 else [(2, 128)]:
+        dtype = torch.bfloat16 if element_bytes == 2 else torch.float32
+        query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (4, 1))
+        problem = Problem(query, key, key, Plan(queries, keys, slots, True), 1.0, 0.0, None, 0.0, None)
+        out, lse = empty_outputs(query, key)
+        variant = variant_of(problem, architecture == 90)
+        tensors = out, lse, out, None, empty_gradients(query, key, key, lse)
+        attention.forward(problem, variant, out, lse, only_irregular=False)
+        attention.backward(problem, variant, *tensors, only_irregular=False)
+        if architecture == 90 and backends._gpu().has_tested_gluon():
+            from packattn.triton_kernels.hopper import launch
+
+            launch.processors = lambda device: 1
+            launch.backward(problem, variant, *tensors)
+            assert "HGMMA" in compiled.pop("hopper_backward_kernel").asm["sass"]
+    assert set(compiled) == expected
+
+
+if __name__ == "__main__":
+    interpret() if sys.argv[1] == "interpret" else compile_kernels(int(sys.argv[1]))
