@@ -50,6 +50,7 @@ class Case:
     scale: float | None = None
     window_size: tuple[int, int] = (-1, -1)
     softcap: float = 0.0
+    parents: Tensor | None = None
     dropout_p: float = 0.0
     dropout_seed: int = 0
 
@@ -58,7 +59,7 @@ class Case:
 
     @property
     def options(self):
-        names = ("cu_seqlens_k", "causal", "scale", "window_size", "softcap", "sinks", "dropout_p")
+        names = ("cu_seqlens_k", "causal", "scale", "window_size", "softcap", "sinks", "parents", "dropout_p")
         return {name: getattr(self, name) for name in names}
 
     def forward(self, attention=torch.ops.packattn.varlen_attention):
@@ -77,6 +78,9 @@ class Case:
         return Result(out.detach(), lse.detach(), *torch.autograd.grad(outputs, list(leaves.values()), upstream))
 
     def documents(self):
+        if self.parents is not None:
+            yield from self.trees()
+            return
         query_offsets = self.cu_seqlens.tolist()
         key_offsets = query_offsets if self.cu_seqlens_k is None else self.cu_seqlens_k.tolist()
         left, right = self.window_size
@@ -87,6 +91,20 @@ class Case:
             if self.causal:
                 visible &= ahead <= 0
             yield Document(slice(*rows), slice(*columns), visible, self.kept(rows, columns))
+
+    def trees(self):
+        """Each token's path, spelt out."""
+        parents, bounds, left = self.parents.tolist(), self.cu_seqlens.tolist(), self.window_size[0]
+        roots = [segment for segment, parent in enumerate(parents) if parent < 0]
+        for root, next_root in pairwise([*roots, len(parents)]):
+            begin, end = tokens = bounds[root], bounds[next_root]
+            visible, paths = torch.zeros(end - begin, end - begin, dtype=torch.bool), {-1: torch.arange(0)}
+            for segment in range(root, next_root):
+                own = torch.arange(bounds[segment], bounds[segment + 1]) - begin
+                path = paths[segment] = torch.cat([paths[parents[segment]], own])
+                behind = torch.arange(len(path) - len(own), len(path))[:, None] - torch.arange(len(path))
+                visible[own[:, None], path] = (behind >= 0) & ((behind <= left) | (left < 0))
+            yield Document(slice(*tokens), slice(*tokens), visible, self.kept(tokens, tokens))
 
     def kept(self, rows, columns, batch=0):
         """The weights that dropout keeps: the hash of docs/design.md, on the number that the op draws."""
@@ -124,6 +142,7 @@ def make_case(
     tail=0,
     sinks=False,
     grad_lse=False,
+    parents=None,
     seed=0,
     **options,
 ):
@@ -145,6 +164,7 @@ def make_case(
         grad_out=draw(queries, heads, value_size),
         grad_lse=draw(heads, queries, dtype=wide) if grad_lse else None,
         sinks=draw(heads, dtype=wide) if sinks else None,
+        parents=None if parents is None else torch.tensor(parents, dtype=torch.int32, device=device),
         **options,
     )
 

@@ -75,6 +75,15 @@ BAD = {
     "sinks_2d": ("sinks", lambda c: dict(sinks=c.query.new_zeros(1, 4))),
     "sinks_integer": ("sinks", lambda c: dict(sinks=c.cu_seqlens.new_zeros(4))),
     "sinks_device": ("sinks", lambda c: dict(sinks=torch.zeros(4, device="meta"))),
+    "parents_float": ("parents", lambda c: dict(parents=torch.tensor([-1.0, 0.0]))),
+    "parents_like_offsets": ("parents", lambda c: dict(parents=torch.tensor([-1, 0, 0]))),
+    "parents_2d": ("parents", lambda c: dict(parents=torch.tensor([[-1, 0]]))),
+    "parents_list": ("parents", lambda c: dict(parents=[-1, 0])),
+    "parents_device": ("parents", lambda c: dict(parents=torch.tensor([-1, 0], device="meta"))),
+    "parents_out_of_order": ("parents", lambda c: dict(parents=c.cu_seqlens.new_tensor([1, -1]))),
+    "parents_not_causal": ("parents", lambda c: dict(parents=torch.tensor([-1, 0]), causal=False)),
+    "parents_key_offsets": ("parents", lambda c: dict(parents=torch.tensor([-1, 0]), cu_seqlens_k=c.cu_seqlens)),
+    "parents_fewer_keys": ("parents", lambda c: dict(parents=torch.tensor([-1, 0]), key=c.key[:7], value=c.value[:7])),
     "dropout_negative": ("dropout_p", lambda c: dict(dropout_p=-0.1)),
     "dropout_one": ("dropout_p", lambda c: dict(dropout_p=1.0)),
     "dropout_nan": ("dropout_p", lambda c: dict(dropout_p=torch.nan)),
@@ -88,14 +97,6 @@ def test_bad_arguments_are_named(device, fault):
     # torch's own type errors go on to quote the whole schema, so only the first line counts.
     with pytest.raises((TypeError, ValueError, RuntimeError), match=rf"\A.*\b{name}\b"):
         case.but(**changes(case)).forward()
-
-
-def test_parents_is_refused(device):
-    case = build("plain", device, [3, 5])
-    with pytest.raises(NotImplementedError, match="parents"):
-        torch.ops.packattn.varlen_attention(
-            case.query, case.key, case.value, case.cu_seqlens, parents=torch.tensor([-1, 0], device=device)
-        )
 
 
 @pytest.mark.cuda

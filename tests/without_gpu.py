@@ -21,7 +21,7 @@ SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 def variant_of(problem, hopper=False):
     query, value = problem.query, problem.value
     shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
-    options = problem.softcap > 0, problem.seed is not None, problem.plan.irregular
+    options = problem.softcap > 0, problem.seed is not None, bool(problem.plan.cuts)
     return Variant(query.element_size(), *shape, *options, tf32=False, hopper=hopper)
 
 
@@ -99,7 +99,7 @@ def compile_kernels(architecture):
     for element_bytes, size in TUNINGS if architecture == 86 else [(2, 128)]:
         dtype = torch.bfloat16 if element_bytes == 2 else torch.float32
         query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (4, 1))
-        problem = Problem(query, key, key, Plan(queries, keys, slots, True), 1.0, 0.0, None, 0.0, None)
+        problem = Problem(query, key, key, Plan(queries, keys, slots, "holes"), 1.0, 0.0, None, 0.0, None)
         out, lse = empty_outputs(query, key)
         variant = variant_of(problem, architecture == 90)
         tensors = out, lse, out, None, empty_gradients(query, key, key, lse)

@@ -17,7 +17,13 @@ def plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens
     be empty, and neither of their ends may fall from one query to the next.
     """
     queries, keys, slots = torch.ops.packattn.plan_intervals.default(first, last, until, key_tokens)
-    return Plan(queries, keys, slots, until is not None)
+    return Plan(queries, keys, slots, "" if until is None else "holes")
+
+
+def plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Plan:
+    """Plan one row of prefix trees. A token sees itself and `window` tokens up its path, or all if that is -1."""
+    queries, keys, slots = torch.ops.packattn.plan_tree.default(cu_seqlens, parents, tokens, window, device)
+    return Plan(queries, keys, slots, "branches")
 
 
 def attend(
@@ -68,17 +74,19 @@ def _varlen_attention(
 ) -> tuple[Tensor, Tensor]:
     checks.check_packed(query, key, value, cu_seqlens)
     checks.check_window(window_size)
-    if parents is not None:
-        raise NotImplementedError("packattn: parents (shared prefixes) is not supported yet")
     window = (window_size[0], 0) if causal else window_size
-    simple = cu_seqlens_k is None and sinks is None and dropout_p == 0
+    simple = cu_seqlens_k is None and sinks is None and parents is None and dropout_p == 0
     if simple and (results := shortcut.forward(keyset, query, key, value, cu_seqlens, window, scale, softcap)):
         return results
     plain = autograd.is_plain(keyset)
-    make_plan = ops.plan_offsets if plain else torch.ops.packattn.plan.default
-    plan = make_plan(cu_seqlens, cu_seqlens_k, query.shape[0], key.shape[0], window, query.device)
+    if parents is None:
+        make_plan = ops.plan_offsets if plain else torch.ops.packattn.plan.default
+        plan = *make_plan(cu_seqlens, cu_seqlens_k, query.shape[0], key.shape[0], window, query.device), ""
+    else:
+        checks.check_tree_options(query, key, cu_seqlens_k, causal)
+        plan = plan_tree(cu_seqlens, parents, query.shape[0], window[0], query.device)
     query, key, value, seed = _prepare(query, key, value, sinks, dropout_p)
-    inputs = query, key, value, sinks, seed, *plan, False, scale, softcap, dropout_p
+    inputs = query, key, value, sinks, seed, *plan, scale, softcap, dropout_p
     return autograd.attend_plainly(keyset, inputs, True) if plain else torch.ops.packattn.attend.default(*inputs)
 
 
@@ -119,7 +127,8 @@ def varlen_attention(
         window_size: How many keys a query sees to the left and right of its own. -1 is unlimited.
         softcap: If positive, scores become `softcap * tanh(score / softcap)`.
         sinks: `[H]` logits that join each softmax and have no value. Differentiable.
-        parents: Reserved for shared prefixes. Anything but `None` raises.
+        parents: `[documents]` int32 or int64, for shared prefixes: the segment that each one continues, or -1. Trees
+            lie in depth-first order. A token sees its ancestors, and a window counts along its own path.
         dropout_p: The chance that an attention weight is dropped. It follows `torch.manual_seed`.
         return_lse: Also return the `[H, Tq]` log of each softmax's denominator. Differentiable.
 

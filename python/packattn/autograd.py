@@ -70,8 +70,8 @@ class Attend(torch.autograd.Function):
             grad_out = torch.zeros_like(out)
         # The forward has checked what it saved, and autograd has checked grad_out against out.
         if ctx.checked and grad_lse is None and _is_plain_gradient(grad_out) and ctx.checked[0] == _identify(saved[:8]):
-            irregular, _, softcap, dropout_p = ctx.options
-            plan = Plan(queries, keys, slots, irregular)
+            cuts, _, softcap, dropout_p = ctx.options
+            plan = Plan(queries, keys, slots, cuts)
             problem = Problem(query, key, value, plan, ctx.checked[1], softcap, None, dropout_p, seed)
             return *ops.run_backward(problem, out, lse, grad_out, None)[:3], None, None, None, None
         *gradients, grad_sinks = torch.ops.packattn.attend_backward.default(

@@ -71,8 +71,26 @@ def _check_offsets(name: str, offsets: Tensor, device: torch.device) -> None:
         raise TypeError(f"packattn: {name} must be int32 or int64, got {offsets.dtype}")
     if offsets.dim() != 1 or offsets.shape[0] == 0:
         raise ValueError(f"packattn: {name} must be [documents + 1] offsets, got shape {tuple(offsets.shape)}")
-    if not offsets.is_cpu and offsets.device != device:
-        raise ValueError(f"packattn: {name} must be on the CPU or on query's device, {device}, got {offsets.device}")
+    _check_at_hand(name, offsets, device)
+
+
+def _check_at_hand(name: str, indices: Tensor, device: torch.device) -> None:
+    if not indices.is_cpu and indices.device != device:
+        raise ValueError(f"packattn: {name} must be on the CPU or on query's device, {device}, got {indices.device}")
+
+
+def check_tree_options(query: Tensor, key: Tensor, cu_seqlens_k: Tensor | None, causal: bool) -> None:
+    if not causal:
+        raise ValueError("packattn: parents needs causal=True, because a shared prefix cannot see its continuations")
+    if cu_seqlens_k is not None or query.shape[0] != key.shape[0]:
+        raise ValueError("packattn: parents needs query and key to hold the same tokens, with no cu_seqlens_k")
+
+
+def check_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> None:
+    check_offsets(cu_seqlens, None, (tokens, tokens), device)
+    check_window((window, 0))
+    check_like("parents", parents, (cu_seqlens.shape[0] - 1,), INDEX_DTYPES, parents.device)
+    _check_at_hand("parents", parents, device)
 
 
 def check_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""The inner ops: `plan` and `plan_intervals` make a plan, and `attend` runs on one. Each has a fake."""
+"""The inner ops: `plan`, `plan_tree` and `plan_intervals` make a plan, and `attend` runs on one. Each has a fake."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch._C._dynamo import eval_frame
 
 from packattn import backends, checks
 from packattn.intervals import find_documents
-from packattn.plan import MAX_TOKENS, Plan, empty_plan, empty_slots
+from packattn.plan import MAX_TOKENS, Cuts, Plan, empty_plan, empty_slots
 from packattn.problem import Gradients, Problem, empty_gradients, empty_outputs, lse_dtype
 
 # The compiler may hand an op any strides: the backends copy what they cannot read, and outputs are contiguous.
@@ -17,7 +17,7 @@ TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 PLAN = "Tensor queries, Tensor keys, Tensor slots"
 INPUTS = (
     f"Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, {PLAN}, "
-    "bool irregular, float? scale, float softcap, float dropout_p"
+    "str cuts, float? scale, float softcap, float dropout_p"
 )
 
 library = torch.library.Library("packattn", "DEF")
@@ -76,6 +76,20 @@ def _plan_fake(
     return empty_plan(cu_seqlens.shape[0] - 1, query_tokens, key_tokens, device)
 
 
+def _plan_tree(
+    cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device
+) -> tuple[Tensor, ...]:
+    checks.check_tree(cu_seqlens, parents, tokens, window, device)
+    return backends.plan_tree(cu_seqlens, parents, tokens, reach((window, 0))[0], device)
+
+
+def _plan_tree_fake(
+    cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device
+) -> tuple[Tensor, ...]:
+    checks.check_tree(cu_seqlens, parents, tokens, window, device)
+    return empty_plan(parents.shape[0], tokens, tokens, device)
+
+
 def _plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> tuple[Tensor, ...]:
     checks.check_intervals(first, last, until, key_tokens)
     documents = find_documents(first, last, until, key_tokens)
@@ -98,7 +112,7 @@ def make_problem(
     queries: Tensor,
     keys: Tensor,
     slots: Tensor,
-    irregular: bool,
+    cuts: Cuts,
     scale: float | None,
     softcap: float,
     dropout_p: float,
@@ -114,7 +128,7 @@ def make_problem(
         scale = query.shape[-1] ** -0.5
     if sinks is not None:
         sinks = sinks.to(lse_dtype(query)).contiguous()
-    plan = Plan(queries, keys, slots, irregular)
+    plan = Plan(queries, keys, slots, cuts)
     return Problem(query, key, value, plan, scale, softcap, sinks, dropout_p, seed if dropout_p else None)
 
 
@@ -173,6 +187,11 @@ define(
     f"Device device) -> ({PLAN})",
     plan_offsets,
     _plan_fake,
+)
+define(
+    f"plan_tree(Tensor cu_seqlens, Tensor parents, SymInt tokens, SymInt window, Device device) -> ({PLAN})",
+    _plan_tree,
+    _plan_tree_fake,
 )
 define(
     f"plan_intervals(Tensor first, Tensor last, Tensor? until, SymInt key_tokens) -> ({PLAN})",

@@ -11,7 +11,7 @@ a class. Class 0 holds the irregular documents. The last class holds those of up
 doubles that bound, so long documents come first.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ HEADER_ROWS = CLASSES // SLOT_WORDS
 # Positions are 32-bit, with room to add a window to one.
 MAX_TOKENS = 2**29
 
+Cuts = Literal["", "branches", "holes"]
+
 
 class Plan(NamedTuple):
     """Query `i` sees key `j` when `j` is in the span `queries[i]` and `i` is in the span `keys[j]`."""
@@ -34,9 +36,10 @@ class Plan(NamedTuple):
     """`[B, Tk, 2]` int32: the queries that may see each key. A key whose span is empty loads as zeros."""
     slots: Tensor
     """int32 rows. The first `HEADER_ROWS` hold where each class ends. Each slot then holds its document's query span,
-    key span, batch row, first slot and number of slots. Rows past the end of the last class are unwritten."""
-    irregular: bool
-    """Whether any document may be irregular, which only `until` allows."""
+    key span, batch row, first slot, number of slots and, on a GPU and with cuts, the latest end of its own keys' spans.
+    Rows past the end of the last class are unwritten."""
+    cuts: Cuts
+    """What may make a document irregular: nothing, the branches of a tree, or any `until`, such as that of holes."""
 
 
 class Document(NamedTuple):

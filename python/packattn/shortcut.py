@@ -75,7 +75,7 @@ def _describe(
     if backends.choose(query) is not cpu or any(part.stride()[-1:] != (1,) for part in (query, key, value, cu_seqlens)):
         return None
     plan = ops.plan_offsets(cu_seqlens, None, query.shape[0], key.shape[0], window, query.device)
-    problem = ops.make_problem(query, key, value, None, None, *plan, False, scale, softcap, 0.0, own_plan=True)
+    problem = ops.make_problem(query, key, value, None, None, *plan, "", scale, softcap, 0.0, own_plan=True)
     out, lse = empty_outputs(query, value)
     offsets = cu_seqlens.shape[0], cu_seqlens.dtype == torch.int64
     run = _C.PackedForward(native.describe(problem, out, lse), *offsets, ops.reach(window), problem.plan.slots.numel())

@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from packattn import trees
 from packattn.backends import cpu, reference
 from packattn.intervals import Documents
 from packattn.plan import empty_plan, empty_slots
@@ -48,6 +49,16 @@ def plan_offsets(
     queries, keys, slots = empty_plan(cu_seqlens.shape[0] - 1, query_tokens, key_tokens, home)
     planner.plan(Documents(queries, keys, query_offsets, key_offsets, None), window, slots)
     return (queries, keys, slots) if home is device else (queries.to(device), keys.to(device), slots.to(device))
+
+
+def plan_tree(
+    cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device
+) -> tuple[Tensor, ...]:
+    planner, home = _planner(device)
+    offsets, ends = planner.take_offsets("cu_seqlens", cu_seqlens, tokens, home), trees.find_subtree_ends(parents)
+    ends = ends.to(home) if planner is cpu else planner.upload("parents", ends, home)
+    documents = trees.find_trees(offsets, ends, tokens, window)
+    return tuple(part.to(device) for part in (documents.queries, documents.keys, plan_documents(documents)))
 
 
 def plan_documents(documents: Documents) -> Tensor:

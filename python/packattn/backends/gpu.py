@@ -94,21 +94,27 @@ def _readable(tensor: Tensor, variant: Variant) -> Tensor:
 
 def _prepare(problem: Problem) -> tuple[Problem, Kernels]:
     query, key, value = problem[:3]
-    kernels = _kernels(query, value, problem.softcap > 0, problem.seed is not None, problem.plan.irregular)
+    kernels = _kernels(query, value, problem.softcap > 0, problem.seed is not None, bool(problem.plan.cuts))
     variant = kernels.variant
     return Problem(_readable(query, variant), _readable(key, variant), _readable(value, variant), *problem[3:]), kernels
 
 
 def take_offsets(name: str, offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
-    """Offsets on the GPU are checked by the planner. Those on the CPU are checked here and copied without blocking."""
+    """Offsets on the GPU are checked by the planner, and those on the CPU here."""
     if offsets.is_cuda:
         return offsets.contiguous()
+    return upload(name, cpu.take_offsets(name, offsets, tokens, offsets.device), device)
+
+
+def upload(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Bring an argument to the GPU without blocking."""
+    if tensor.is_cuda:
+        return tensor
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"packattn: {name} must be on the GPU in a CUDA graph, which would not see it change")
-    # A pinned copy of their own, so that the caller may change theirs while this one is in flight.
-    checked = cpu.take_offsets(name, offsets, tokens, offsets.device)
-    return torch.empty_like(checked, pin_memory=True).copy_(checked).to(device, non_blocking=True)
+    # A pinned copy of its own, so that the caller may change theirs while this one is in flight.
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
 
 
 def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) -> None:
@@ -131,7 +137,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
             _C.cuda_forward(
                 native.describe(problem, out, lse), kernels.variant.hopper, device, stream, tickets.data_ptr()
             )
-        if not in_cuda or problem.plan.irregular:
+        if not in_cuda or problem.plan.cuts:
             attention.forward(problem, kernels.variant, out, lse, only_irregular=in_cuda)
 
 
