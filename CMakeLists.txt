@@ -1,15 +1,17 @@
 cmake_minimum_required(VERSION 3.24)
-project(packattn LANGUAGES CXX)
+project(packattn LANGUAGES NONE)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
+endif()
+if(NOT CMAKE_LIBRARY_OUTPUT_DIRECTORY)  # Run by hand, this rebuilds an editable install's module.
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/packattn)
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+include(cmake/requirements.cmake)
 
 include_directories(csrc)
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
@@ -18,7 +20,6 @@ target_link_options(_C PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>
 
 # CPU kernels
 
-find_package(OpenMP REQUIRED)
 target_sources(_C PRIVATE csrc/cpu/attention.cpp csrc/cpu/plan.cpp csrc/cpu/schedule.cpp)
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 
@@ -53,5 +54,8 @@ if(CMAKE_CUDA_COMPILER)
     target_compile_options(${name} PRIVATE -lineinfo --expt-relaxed-constexpr -Xptxas=-v)
     target_link_libraries(_C PRIVATE ${name})
   endforeach()
-  target_compile_definitions(_C PRIVATE PACKATTN_CUDA)
+  # As the driver counts versions: 13000 for 13.0.
+  string(REGEX REPLACE "^([0-9]+)\\.([0-9]+).*" "\\1 * 1000 + \\2 * 10" version ${CMAKE_CUDA_COMPILER_VERSION})
+  math(EXPR version ${version})
+  target_compile_definitions(_C PRIVATE PACKATTN_CUDA=${version})
 endif()

@@ -1,28 +1,51 @@
-"""Finds a CUDA compiler and hands the build to CMakeLists.txt."""
+"""Finds a CUDA compiler and hands the build to CMakeLists.txt. docs/install.md gives the rules."""
 
 import ctypes
+import functools
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 NVCC_WHEELS = [f"nvidia-{name}==13.0.*" for name in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")]
-WANTS_CUDA = os.environ.get("PACKATTN_CUDA", "1") != "0"
+NVCC_PROBE = Path(__file__).with_name("cmake") / "probe.cu"
+NVCC_HOST = shutil.which(os.environ.get("CUDAHOSTCXX") or os.environ.get("CXX", "")) or "c++"
+
+
+def cuda_setting() -> str:
+    setting = os.environ.get("PACKATTN_CUDA", "")
+    if setting not in ("", "0", "1"):
+        sys.exit(f"packattn: PACKATTN_CUDA must be 0, 1 or unset, and is {setting!r}")
+    return setting
+
+
+@functools.cache
+def usable_nvcc(*folders: str) -> str | None:
+    """The first nvcc that is new enough and accepts the host's compiler and C library."""
+    for nvcc in filter(None, (shutil.which("nvcc", path=folder) for folder in folders)):
+        with tempfile.TemporaryDirectory() as scratch:
+            probe = [nvcc, f"-ccbin={NVCC_HOST}", "-std=c++20", "-c", str(NVCC_PROBE), "-odir", scratch]
+            result = subprocess.run(probe, capture_output=True, text=True)
+        if result.returncode == 0:
+            return nvcc
+        print(f"packattn: passing over {nvcc}:\n{result.stderr[:1000]}", file=sys.stderr)
+    return None
 
 
 def system_nvcc() -> str | None:
-    folders = [str(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")), os.environ.get("PATH", "")]
-    return shutil.which("nvcc", path=os.pathsep.join(folders))
+    return usable_nvcc(os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"), *os.get_exec_path())
 
 
 def wheel_nvcc() -> str | None:
     spec = importlib.util.find_spec("nvidia")
     roots = (spec and spec.submodule_search_locations) or []
-    return shutil.which("nvcc", path=os.pathsep.join(str(Path(root, "cu13", "bin")) for root in roots))
+    return usable_nvcc(*(os.path.join(root, "cu13", "bin") for root in roots))
 
 
 def driver_runs_cuda_13() -> bool:
@@ -34,6 +57,25 @@ def driver_runs_cuda_13() -> bool:
     return version.value >= 13000
 
 
+def build_requirements() -> list[str]:
+    setting = cuda_setting()
+    wanted = setting == "1" if setting else driver_runs_cuda_13()
+    return NVCC_WHEELS if wanted and not system_nvcc() else []
+
+
+def cuda_options() -> dict[str, str]:
+    if cuda_setting() != "0" and (nvcc := system_nvcc() or wheel_nvcc()):
+        # The wheels keep their libraries in lib, and nvcc looks in lib64.
+        link = f'-L"{Path(nvcc).parents[1] / "lib"}"'
+        return {"CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_HOST_COMPILER": NVCC_HOST, "CMAKE_CUDA_FLAGS": link}
+    if cuda_setting() == "1":
+        sys.exit(
+            "packattn: PACKATTN_CUDA=1, but no nvcc works here. Install CUDA 12.6 or later and a g++ that it supports, "
+            "or unset PACKATTN_CUDA to run the GPU on Triton alone."
+        )
+    return {}
+
+
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         import pybind11
@@ -43,18 +85,15 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
-        if WANTS_CUDA and (nvcc := system_nvcc() or wheel_nvcc()):
-            options["CMAKE_CUDA_COMPILER"] = nvcc
-            # The wheels keep their libraries in lib, and nvcc looks in lib64.
-            options["CMAKE_CUDA_FLAGS"] = f"-L{Path(nvcc).parents[1] / 'lib'}"
-        flags = [f"-D{name}={value}" for name, value in options.items()]
+        flags = [f"-D{name}={value}" for name, value in (options | cuda_options()).items()]
         # --fresh, because an earlier build's cache names a ninja that pip has deleted since.
         self.spawn(["cmake", "--fresh", "-G", "Ninja", "-S", ".", "-B", self.build_temp, *flags])
         self.spawn(["cmake", "--build", self.build_temp])
 
 
-setup(
-    ext_modules=[Extension("packattn._C", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
-    setup_requires=NVCC_WHEELS if WANTS_CUDA and not system_nvcc() and driver_runs_cuda_13() else [],
-)
+if __name__ == "__main__":
+    setup(
+        ext_modules=[Extension("packattn._C", sources=[])],
+        cmdclass={"build_ext": CMakeBuild},
+        setup_requires=build_requirements(),
+    )
