@@ -121,6 +121,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_backward", &backward_on_cpu, py::call_guard<py::gil_scoped_release>());
 
 #ifdef PACKATTN_CUDA
+  module.attr("cuda_version") = PACKATTN_CUDA;
   module.def("cuda_forward", [](const Attention& attention, bool hopper, int device, Address stream, Address tickets) {
     (hopper ? cuda::forward_sm90 : cuda::forward_sm80)(attention, {device, at<void>(stream), at<int32_t>(tickets)});
   });
