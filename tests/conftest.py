@@ -41,3 +41,11 @@ def fresh_compiler():
         {"compile_threads": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
     ):
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny model and its tokenizer."""
+    from stand_in import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("model"))

@@ -12,11 +12,9 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import sweep
-import tokenizers
 import torch
 import transformers
-from shrink import tiny_config
-from tiny import assert_exact, build, loss_alone, pack
+from tiny import assert_exact, loss_alone, pack
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,18 +44,6 @@ def test_smollm2_gives_the_loss_of_its_documents_alone():
         packed = model(**pack(documents)).loss
         model.set_attn_implementation("eager")
         assert_exact(packed, loss_alone(model, documents))
-
-
-@pytest.fixture(scope="module")
-def tiny_model(tmp_path_factory):
-    """A folder with a tiny model and a tokenizer of single bytes."""
-    folder = tmp_path_factory.mktemp("model")
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<end>").save_pretrained(folder)
-    build(tiny_config("llama", layers=1, vocab_size=257), "eager").save_pretrained(folder)
-    return str(folder)
 
 
 def test_the_example_learns_in_one_graph(tiny_model, tmp_path):
