@@ -1,13 +1,13 @@
 """`varlen_attention`, as an op and as a function, and the two steps that it is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from packattn import autograd, checks, ops, shortcut
-from packattn.plan import Plan
+from packattn.plan import Cuts, Plan
 
 
 def plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Plan:
@@ -26,6 +26,25 @@ def plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, dev
     return Plan(queries, keys, slots, "branches")
 
 
+def plan_pack(
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    parents: Tensor | None,
+    tokens: tuple[int, int],
+    causal: bool,
+    window: Sequence[int],
+    device: torch.device,
+    make_plan: Callable[..., Any] = torch.ops.packattn.plan.default,
+) -> tuple[Tensor, Tensor, Tensor, Cuts]:
+    """The parts of the plan for `varlen_attention`'s arguments, and so many query and key tokens."""
+    if parents is None:
+        window = (window[0], 0) if causal else window
+        queries, keys, slots = make_plan(cu_seqlens, cu_seqlens_k, *tokens, window, device)
+        return queries, keys, slots, ""
+    checks.check_tree_options(tokens, cu_seqlens_k, causal)
+    return plan_tree(cu_seqlens, parents, tokens[0], window[0], device)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -37,11 +56,26 @@ def attend(
     dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Attend over `[B, T, H, D]` tensors under a plan, and return `[B, Tq, H, Dv]` with its `[B, H, Tq]` lse."""
-    query, key, value, seed = _prepare(query, key, value, sinks, dropout_p)
-    return torch.ops.packattn.attend.default(query, key, value, sinks, seed, *plan, scale, softcap, dropout_p)
+    query, key, value, seed = prepare(query, key, value, sinks, dropout_p)
+    inputs: Sequence[Any] = query, key, value, sinks, seed, *plan, scale, softcap, dropout_p
+    if is_dtensor(query) or is_dtensor(key) or is_dtensor(value) or is_dtensor(sinks):
+        # DTensor is slow to import, and some builds of torch lack it.
+        from packattn import sharding
+
+        inputs = sharding.place(*inputs)
+    return torch.ops.packattn.attend.default(*inputs)
 
 
-def _prepare(
+def is_dtensor(tensor: Tensor | None) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def _whole(indices: Any) -> Any:
+    """Every rank plans the whole pack."""
+    return indices.full_tensor() if is_dtensor(indices) else indices
+
+
+def prepare(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, dropout_p: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Apply autocast, and draw the dropout seed."""
@@ -74,20 +108,17 @@ def _varlen_attention(
 ) -> tuple[Tensor, Tensor]:
     checks.check_packed(query, key, value, cu_seqlens)
     checks.check_window(window_size)
-    window = (window_size[0], 0) if causal else window_size
-    simple = cu_seqlens_k is None and sinks is None and parents is None and dropout_p == 0
-    if simple and (results := shortcut.forward(keyset, query, key, value, cu_seqlens, window, scale, softcap)):
-        return results
-    plain = autograd.is_plain(keyset)
-    if parents is None:
-        make_plan = ops.plan_offsets if plain else torch.ops.packattn.plan.default
-        plan = *make_plan(cu_seqlens, cu_seqlens_k, query.shape[0], key.shape[0], window, query.device), ""
-    else:
-        checks.check_tree_options(query, key, cu_seqlens_k, causal)
-        plan = plan_tree(cu_seqlens, parents, query.shape[0], window[0], query.device)
-    query, key, value, seed = _prepare(query, key, value, sinks, dropout_p)
-    inputs = query, key, value, sinks, seed, *plan, scale, softcap, dropout_p
-    return autograd.attend_plainly(keyset, inputs, True) if plain else torch.ops.packattn.attend.default(*inputs)
+    if cu_seqlens_k is None and sinks is None and parents is None and dropout_p == 0:
+        window = (window_size[0], 0) if causal else window_size
+        if results := shortcut.forward(keyset, query, key, value, cu_seqlens, window, scale, softcap):
+            return results
+    tokens, device = (query.shape[0], key.shape[0]), query.device
+    if not autograd.is_plain(keyset):
+        plan = plan_pack(_whole(cu_seqlens), _whole(cu_seqlens_k), _whole(parents), tokens, causal, window_size, device)
+        return attend(query, key, value, Plan(*plan), scale, softcap, sinks, dropout_p)
+    plan = plan_pack(cu_seqlens, cu_seqlens_k, parents, tokens, causal, window_size, device, ops.plan_offsets)
+    query, key, value, seed = prepare(query, key, value, sinks, dropout_p)
+    return autograd.attend_plainly(keyset, (query, key, value, sinks, seed, *plan, scale, softcap, dropout_p), True)
 
 
 ops.library.define(
@@ -97,6 +128,8 @@ ops.library.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 ops.implement("varlen_attention", _varlen_attention, "CompositeImplicitAutograd", with_keyset=True)
+# Inference mode skips autograd's key, where a composite comes apart. DTensor would get it whole, with plain offsets.
+ops.implement("varlen_attention", _varlen_attention, "PythonTLSSnapshot", with_keyset=True)
 
 
 def varlen_attention(

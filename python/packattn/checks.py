@@ -79,10 +79,10 @@ def _check_at_hand(name: str, indices: Tensor, device: torch.device) -> None:
         raise ValueError(f"packattn: {name} must be on the CPU or on query's device, {device}, got {indices.device}")
 
 
-def check_tree_options(query: Tensor, key: Tensor, cu_seqlens_k: Tensor | None, causal: bool) -> None:
+def check_tree_options(tokens: tuple[int, int], cu_seqlens_k: Tensor | None, causal: bool) -> None:
     if not causal:
         raise ValueError("packattn: parents needs causal=True, because a shared prefix cannot see its continuations")
-    if cu_seqlens_k is not None or query.shape[0] != key.shape[0]:
+    if cu_seqlens_k is not None or tokens[0] != tokens[1]:
         raise ValueError("packattn: parents needs query and key to hold the same tokens, with no cu_seqlens_k")
 
 
