@@ -5,6 +5,7 @@ from packattn.api import varlen_attention
 from packattn.flash import flash_attn_varlen_func
 from packattn.hf.batches import document_losses, pad_packed, pool_documents, position_ids_from_mask
 from packattn.hf.check import check_model
+from packattn.ulysses import split_tokens, ulysses_attention
 
 __all__ = [
     "check_model",
@@ -14,6 +15,8 @@ __all__ = [
     "pad_packed",
     "pool_documents",
     "position_ids_from_mask",
+    "split_tokens",
+    "ulysses_attention",
     "varlen_attention",
 ]
 

@@ -1,0 +1,193 @@
+"""Attention over a pack that is split across ranks along its tokens (Ulysses).
+
+One all-to-all gives each rank every token of some of the heads, and a second returns every head of its own tokens.
+In between the documents are whole, so it does not matter where they cross from one rank to the next.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from packattn import api, checks
+from packattn.plan import Plan
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
+
+
+def process_group(group: Group) -> "dist.ProcessGroup":
+    if not dist.is_available() or dist.group.WORLD is None:
+        raise RuntimeError("packattn: group needs torch.distributed. Call init_process_group or init_device_mesh first")
+    if group is None:
+        return dist.group.WORLD
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    if not isinstance(group, dist.DeviceMesh) or group.ndim != 1:
+        raise TypeError(
+            "packattn: group must be a process group of this rank, a 1-D device mesh, or None for all ranks"
+        )
+    return group.get_group()
+
+
+def split_tokens(tensor: Tensor, group: Group = None, dim: int = 0, fill: float = 0) -> Tensor:
+    """This rank's run of the tokens along `dim`. All runs are as long: `fill` pads the end of the pack."""
+    group = process_group(group)
+    tokens = tensor.shape[dim]
+    length = (tokens + group.size() - 1) // group.size()
+    widths = [0, 0] * (tensor.dim() - 1 - dim % tensor.dim()) + [0, length * group.size() - tokens]
+    return pad(tensor, widths, value=fill).narrow(dim, group.rank() * length, length).clone()
+
+
+class Deal(NamedTuple):
+    """How heads are dealt to ranks. Each key head is copied, and its query heads are shared out among the copies.
+
+    Heads of zeros fill up the copies, and then the ranks.
+    """
+
+    ranks: int
+    key_heads: int
+    group_heads: int
+    """Query heads to a key head."""
+    copies: int
+
+    @staticmethod
+    def best(ranks: int, heads: int, key_heads: int) -> "Deal":
+        """The one that leaves a rank the fewest query heads, with the fewest copies."""
+        best = Deal(ranks, key_heads, heads // key_heads, 1)
+        for copies in range(2, ranks + 1):
+            deal = Deal(ranks, key_heads, best.group_heads, copies)
+            if deal.keys_a_rank() * deal.queries_a_copy() < best.keys_a_rank() * best.queries_a_copy():
+                best = deal
+        return best
+
+    def keys_a_rank(self) -> int:
+        return (self.key_heads * self.copies + self.ranks - 1) // self.ranks
+
+    def queries_a_copy(self) -> int:
+        return (self.group_heads + self.copies - 1) // self.copies
+
+    def deal_keys(self, tensor: Tensor) -> Tensor:
+        """`[..., Hkv, D]` becomes `[..., ranks, a rank's heads, D]`."""
+        if self.copies > 1:
+            tensor = tensor.unsqueeze(-2).expand(*tensor.shape[:-1], self.copies, -1).flatten(-3, -2)
+        return _resize_heads(tensor, self.ranks * self.keys_a_rank()).unflatten(-2, (self.ranks, -1))
+
+    def deal_queries(self, tensor: Tensor) -> Tensor:
+        """`[..., H, D]` becomes `[..., ranks, a rank's heads, D]`."""
+        share = self.queries_a_copy()
+        tensor = _resize_groups(tensor, self.key_heads, self.copies * share)
+        return _resize_heads(tensor, self.ranks * self.keys_a_rank() * share).unflatten(-2, (self.ranks, -1))
+
+    def collect_queries(self, tensor: Tensor) -> Tensor:
+        """The inverse of `deal_queries`."""
+        tensor = _resize_heads(tensor.flatten(-3, -2), self.key_heads * self.copies * self.queries_a_copy())
+        return _resize_groups(tensor, self.key_heads, self.group_heads).contiguous()
+
+
+def _resize_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Add heads of zeros at the end, or drop the last."""
+    return tensor if tensor.shape[-2] == heads else pad(tensor, (0, 0, 0, heads - tensor.shape[-2]))
+
+
+def _resize_groups(tensor: Tensor, groups: int, heads: int) -> Tensor:
+    if tensor.shape[-2] == groups * heads:
+        return tensor
+    return _resize_heads(tensor.unflatten(-2, (groups, -1)), heads).flatten(-3, -2)
+
+
+def _all_to_all(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    from torch.distributed import _functional_collectives as collectives
+
+    # Without the wrapper that waits on first use: its result is used at once, and a wrapper is no plain tensor.
+    ones = [1] * group.size()
+    return collectives.wait_tensor(
+        torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), ones, ones, group.group_name)
+    )
+
+
+def _gather_tokens(dealt: Sequence[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
+    """Each `[B, t, ranks, h, D]` becomes `[B, ranks * t, h, D]`: views of one message, which the kernels read as is."""
+    parts = [tensor.flatten(3).transpose(0, 2) for tensor in dealt]
+    received = _all_to_all(torch.cat(parts, 3), group).flatten(0, 1).transpose(0, 1)
+    parts = list(received.split([part.shape[3] for part in parts], 2))
+    return [part.unflatten(2, tensor.shape[3:]) for part, tensor in zip(parts, dealt, strict=True)]
+
+
+def _gather_heads(tensor: Tensor, deal: Deal, group: "dist.ProcessGroup") -> Tensor:
+    """`[B, ranks * t, h, D]` becomes `[B, t, H, D]`."""
+    message = tensor.transpose(0, 1).unflatten(0, (deal.ranks, tensor.shape[1] // deal.ranks))
+    return deal.collect_queries(_all_to_all(message, group).transpose(0, 2))
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    plan: Plan,
+    group: "dist.ProcessGroup",
+    scale: float | None,
+    softcap: float,
+    sinks: Tensor | None,
+    dropout_p: float,
+    return_lse: bool = False,
+) -> list[Tensor]:
+    """`api.attend` on this rank's tokens, under the whole pack's plan. Returns the output, and `lse` if asked."""
+    for name, tensor in (("query", query), ("key", key), ("value", value), ("sinks", sinks)):
+        if api.is_dtensor(tensor):
+            raise TypeError(f"packattn: {name} must be a plain tensor in a split pack. varlen_attention takes DTensors")
+    query, key, value, seed = api.prepare(query, key, value, sinks, dropout_p)
+    checks.check_tensors(query, key, value, plan.slots)
+    checks.check_options(query, scale, softcap, sinks, dropout_p, seed)
+    deal = Deal.best(group.size(), query.shape[2], key.shape[2])
+    dealt = [deal.deal_queries(query), deal.deal_keys(key), deal.deal_keys(value)]
+    if query.shape[1] == key.shape[1]:
+        query, key, value = _gather_tokens(dealt, group)
+    else:
+        query, key, value = _gather_tokens(dealt[:1], group) + _gather_tokens(dealt[1:], group)
+    if sinks is not None:
+        sinks = deal.deal_queries(sinks[:, None])[group.rank(), :, 0]
+    if seed is not None:
+        # Dropout adds a head's index to the seed.
+        seed = seed + group.rank() * query.shape[0] * query.shape[2]
+    out, lse = torch.ops.packattn.attend.default(query, key, value, sinks, seed, *plan, scale, softcap, dropout_p)
+    results = [_gather_heads(out, deal, group)]
+    if return_lse:
+        results.append(_gather_heads(lse.mT[..., None], deal, group)[..., 0].mT.contiguous())
+    return results
+
+
+def ulysses_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    parents: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    group: Group = None,
+) -> Any:
+    """`varlen_attention` over a pack of which each rank of `group` holds an equal run of tokens, in rank order.
+
+    `query`, `key`, `value` and the results hold this rank's tokens, as `split_tokens` cuts them. Every other argument
+    describes the whole pack, and is the same on every rank. The gradient of `sinks` is this rank's share of a sum, like
+    that of any other parameter. Any numbers of heads will do.
+    """
+    group = process_group(group)
+    checks.check_packed(query, key, value, cu_seqlens)
+    checks.check_window(window_size)
+    tokens = query.shape[0] * group.size(), key.shape[0] * group.size()
+    plan = Plan(*api.plan_pack(cu_seqlens, cu_seqlens_k, parents, tokens, causal, window_size, query.device))
+    results = attend(query[None], key[None], value[None], plan, group, scale, softcap, sinks, dropout_p, return_lse)
+    return (results[0].squeeze(0), results[1].squeeze(0)) if return_lse else results[0].squeeze(0)
