@@ -122,9 +122,11 @@ PYBIND11_MODULE(_C, module) {
 
 #ifdef PACKATTN_CUDA
   module.attr("cuda_version") = PACKATTN_CUDA;
-  module.def("cuda_forward", [](const Attention& attention, bool hopper, int device, Address stream, Address tickets) {
-    (hopper ? cuda::forward_sm90 : cuda::forward_sm80)(attention, {device, at<void>(stream), at<int32_t>(tickets)});
-  });
+  module.def("cuda_forward",
+             [](const Attention& attention, bool hopper, int device, Address stream, bool branches, Address tickets) {
+               (hopper ? cuda::forward_sm90 : cuda::forward_sm80)(
+                   attention, {device, at<void>(stream), branches, at<int32_t>(tickets)});
+             });
 #endif
 }
 

@@ -27,7 +27,7 @@ struct alignas(16) Slot {
   Span queries, keys;  // of the whole document
   int32_t batch;
   int32_t first_slot, slot_count;  // the document's run of slots
-  int32_t unused;
+  int32_t reach;                   // the latest end of the spans of the slot's own keys: for trees on a GPU
 };
 
 struct Plan {

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from arrange import INPUTS, part, spans, take
 from configs import CONFIGS, build, each_config
-from oracle import assert_accurate, assert_same_bits, make_case
+from oracle import assert_accurate, assert_same_bits, make_case, offsets
 from packattn.trees import find_subtree_ends
 
 # Each GPU kernel: Hopper's at two head sizes, every option, the forward's narrower tiles, and the portable ones.
@@ -54,6 +54,16 @@ def test_a_tree_has_the_same_bits_alone_and_beside_nan(device, config, window):
     for name in INPUTS:
         getattr(case, name)[: tokens.start] = getattr(case, name)[tokens.stop :] = torch.nan
     assert_same_bits(part(case.run(), tokens, tokens), alone[:5])
+
+
+@each_config(["size128"], every_arch=["size128"])
+def test_a_branch_finds_its_prompt_across_a_long_sibling(device, config):
+    """The kernels search 32 slots at a time. The window keeps the sibling cheap."""
+    case = grow(config, device, ([140, 4300, 60], [-1, 0, 0]), window_size=(50, 0))
+    case.grad_out[140:4440] = 0
+    path = torch.cat([torch.arange(140), torch.arange(4440, 4500)]).to(device)
+    alone = case.but(parents=None, cu_seqlens=offsets([200]), **{name: getattr(case, name)[path] for name in INPUTS})
+    assert_accurate(alone, part(case.run(), path, path))
 
 
 @st.composite

@@ -21,7 +21,7 @@ SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 def variant_of(problem, hopper=False):
     query, value = problem.query, problem.value
     shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
-    options = problem.softcap > 0, problem.seed is not None, bool(problem.plan.cuts)
+    options = problem.softcap > 0, problem.seed is not None, problem.plan.cuts
     return Variant(query.element_size(), *shape, *options, tf32=False, hopper=hopper)
 
 

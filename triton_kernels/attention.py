@@ -44,7 +44,7 @@ def _options(tiles: Tiles) -> dict[str, int | None]:
 def forward(problem: Problem, variant: Variant, out: Tensor, lse: Tensor, only_irregular: bool) -> None:
     tiles = tuning(variant).forward
     last_class = IRREGULAR_CLASS if only_irregular else CLASSES - 1
-    portable.forward_kernel[(programs(problem.plan, variant.heads * SLOT_TOKENS // tiles.rows),)](
+    portable.forward_kernel[(programs(problem.plan.slots, variant.heads * SLOT_TOKENS // tiles.rows),)](
         _inputs(problem), _view(out), lse, *_tokens(problem), last_class, variant, *tiles[:2], **_options(tiles)
     )
 
@@ -66,10 +66,10 @@ def backward(
     if not only_irregular:
         delta.prepare(problem, variant, out, grad_out, grad_lse, gradients, None, short.keys)
     if not only_irregular and short.keys:
-        one_pass.one_pass_kernel[(programs(problem.plan, variant.key_heads),)](
+        one_pass.one_pass_kernel[(programs(problem.plan.slots, variant.key_heads),)](
             *arguments, variant, *short[:2], **_options(short)
         )
     last_class = IRREGULAR_CLASS if only_irregular else last_class_over(short.keys)
-    portable.backward_kernel[(programs(problem.plan, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
+    portable.backward_kernel[(programs(problem.plan.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
         *arguments, last_class, variant, *by_query[:2], *by_key[:2], **_options(by_query)
     )

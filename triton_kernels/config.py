@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from torch import Tensor
 from triton import next_power_of_2
 
-from packattn.plan import Plan
+from packattn.plan import Cuts
 
 MOST_PROGRAMS = 8192
 
@@ -22,13 +23,21 @@ class Variant:
     value_size: int
     softcap: bool
     dropout: bool
-    irregular: bool
+    cuts: Cuts
     tf32: bool
     hopper: bool
 
     @cached_property
     def group(self) -> int:
         return self.heads // self.key_heads
+
+    @cached_property
+    def branches(self) -> bool:
+        return self.cuts == "branches"
+
+    @cached_property
+    def holes(self) -> bool:
+        return self.cuts == "holes"
 
     @cached_property
     def head_block(self) -> int:
@@ -98,6 +107,6 @@ def tuning(variant: Variant) -> Tuning:
     return (HOPPER_TUNINGS if variant.hopper else TUNINGS)[variant.element_bytes, variant.block]
 
 
-def programs(plan: Plan, items_per_slot: int) -> int:
+def programs(slots: Tensor, items_per_slot: int) -> int:
     """A grid's size. The host knows only a bound on the items, and programs stride over them, so it may be smaller."""
-    return min(plan.slots.shape[0] * items_per_slot, MOST_PROGRAMS)
+    return min(slots.shape[0] * items_per_slot, MOST_PROGRAMS)

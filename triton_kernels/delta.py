@@ -88,7 +88,7 @@ def prepare(
     delta_kernel.launch(
         out.get_device(),
         (variant, out.dtype, short, grad_lse is None, counters is None),
-        programs(plan, variant.heads),
+        programs(plan.slots, variant.heads),
         (out, grad_out, grad_lse, plan.queries, plan.slots, gradients.delta, gradients.query, counters),
         (*strides(grad_out), out.shape[-3], 0 if counters is None else counters.numel(), variant, short),
         OPTIONS,

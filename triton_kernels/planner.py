@@ -5,8 +5,18 @@ import triton.language as tl
 from torch import Tensor
 
 from packattn.intervals import Documents
+from packattn.triton_kernels.config import programs
 from packattn.triton_kernels.repeated import Repeated
-from packattn.triton_kernels.slots import CLASSES, SLOT_TOKENS, SLOT_WORDS, SMALLEST_CLASS
+from packattn.triton_kernels.slots import (
+    CLASSES,
+    SLOT_TOKENS,
+    SLOT_WORDS,
+    SMALLEST_CLASS,
+    load_slot,
+    load_spans,
+    reach_of,
+    slots_over,
+)
 
 DOCUMENT_BLOCK = tl.constexpr(1024)
 TOKEN_BLOCK = tl.constexpr(256)
@@ -144,3 +154,17 @@ def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) ->
         (query_offsets.shape[-1] - 1, batch, query_tokens, key_tokens, *(window or (0, 0))),
         OPTIONS,
     )
+
+
+@Repeated.jit(triton.jit)
+def reach_kernel(keys: tl.tensor, slots: tl.tensor, key_tokens: tl.int32) -> None:
+    for index in range(tl.program_id(0), slots_over(slots, 0), tl.num_programs(0)):
+        slot = load_slot(slots, index)
+        positions = slot.key_begin + (index - slot.first_slot) * SLOT_TOKENS + tl.arange(0, SLOT_TOKENS)
+        _, ends = load_spans(keys, slot.batch, key_tokens, positions, positions < slot.key_end)
+        tl.store(reach_of(slots, index), tl.max(ends))
+
+
+def write_reach(keys: Tensor, slots: Tensor) -> None:
+    """Tell the kernels which slots of a tree lie in branches that have ended."""
+    reach_kernel.launch(slots.get_device(), None, programs(slots, 1), (keys, slots), (keys.shape[1],), {"num_warps": 1})

@@ -7,7 +7,7 @@ return no two programs add to the same gradient.
 import triton
 import triton.language as tl
 
-from packattn.triton_kernels.slots import SLOT_TOKENS, Slot, load_slot
+from packattn.triton_kernels.slots import SLOT_TOKENS, Slot, load_slot, reach_of
 from packattn.triton_kernels.tiles import (
     Backward,
     Inputs,
@@ -33,6 +33,8 @@ from packattn.triton_kernels.weights import (
     visible,
 )
 
+SEARCHED_SLOTS = tl.constexpr(32)
+
 
 @triton.jit
 def _locate(inputs: Inputs, item: tl.tensor, V: tl.constexpr, SLOT_TILES: tl.constexpr) -> tuple:
@@ -40,6 +42,55 @@ def _locate(inputs: Inputs, item: tl.tensor, V: tl.constexpr, SLOT_TILES: tl.con
     slot = load_slot(inputs.slots, item // (V.key_heads * SLOT_TILES))
     index, tiles = item - slot.first_slot.to(tl.int64) * (V.key_heads * SLOT_TILES), slot.slot_count * SLOT_TILES
     return slot, (index // tiles).to(tl.int32), (index % tiles).to(tl.int32), tiles
+
+
+@triton.jit
+def _next_run(slots: tl.tensor, slot: Slot, first_query: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple:
+    """The first run of keys in `[begin, end)` that the queries may see. It is empty if none is near `begin`."""
+    nearest = (begin - slot.key_begin) // SLOT_TOKENS
+    limit = tl.minimum(slot.key_begin + (nearest + SEARCHED_SLOTS) * SLOT_TOKENS, end)
+    numbers = nearest + tl.arange(0, SEARCHED_SLOTS)
+    starts = tl.minimum(slot.key_begin + numbers * SLOT_TOKENS, limit)
+    seen = tl.load(reach_of(slots, slot.first_slot + numbers), starts < limit, 0) > first_query
+    begin = tl.maximum(tl.min(tl.where(seen, starts, limit)), begin)
+    return begin, tl.min(tl.where(seen | (starts <= begin), limit, starts))
+
+
+@triton.jit
+def _over_key_tiles(
+    STEP: tl.constexpr,
+    state: tl.tuple,
+    held: tl.tuple,
+    inputs: Inputs,
+    place: tl.tuple,
+    queries: Rows,
+    V: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Update `state` with each tile of keys that the queries see. `place` is the key tokens, slot and key head."""
+    begin, end = hull(queries)
+    if V.branches:
+        while begin < end:
+            begin, stop = _next_run(inputs.slots, place[1], tl.min(queries.tokens), begin, end)
+            for first_key in range(begin, stop, KEYS):
+                state = STEP(state, held, inputs, queries, key_rows(inputs.key_spans, *place, first_key, KEYS), V)
+            begin += tl.cdiv(stop - begin, KEYS) * KEYS
+    else:
+        for first_key in range(begin, end, KEYS):
+            state = STEP(state, held, inputs, queries, key_rows(inputs.key_spans, *place, first_key, KEYS), V)
+    return state
+
+
+@triton.jit
+def _attend_tile(
+    state: tl.tuple, query: tl.tensor, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr
+) -> tl.tuple:
+    largest, total, result = state
+    key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
+    scores, _ = score(multiply(query, key.T, V), inputs.scale, inputs.softcap, V)
+    weights, decay, largest, total = extend_softmax(scores, visible(queries, keys, V), largest, total)
+    weights = drop(inputs, weights, survivors(inputs, queries, keys, V, False), V)
+    return largest, total, multiply(weights.to(value.dtype), value, V, result * decay[:, None])
 
 
 @triton.jit
@@ -56,15 +107,8 @@ def _attend(
 ) -> None:
     query = load_tile(inputs.query, queries, V, False)
     largest, total = start_softmax(inputs.sinks, queries)
-    result = zeros(query.shape[0], V.value_block)
-    begin, end = hull(queries)
-    for first_key in range(begin, end, KEYS):
-        keys = key_rows(inputs.key_spans, tokens[1], slot, key_head, first_key, KEYS)
-        key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
-        scores, _ = score(multiply(query, key.T, V), inputs.scale, inputs.softcap, V)
-        weights, decay, largest, total = extend_softmax(scores, visible(queries, keys, V), largest, total)
-        weights = drop(inputs, weights, survivors(inputs, queries, keys, V, False), V)
-        result = multiply(weights.to(value.dtype), value, V, result * decay[:, None])
+    state, place = (largest, total, zeros(query.shape[0], V.value_block)), (tokens[1], slot, key_head)
+    largest, total, result = _over_key_tiles(_attend_tile, state, query, inputs, place, queries, V, KEYS)
     store_tile(out, queries, result * inverse(total)[:, None], V, True)
     tl.store(lse + row_offsets(queries, tokens[0], V), largest + tl.log(total), queries.real)
 
@@ -121,6 +165,18 @@ def _differentiate(
 
 
 @triton.jit
+def _add_query_gradient(
+    total: tl.tensor, held: tl.tuple, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr
+) -> tl.tensor:
+    query, grad_out, lse, delta = held
+    key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
+    products, grad_weights = multiply(query, key.T, V), multiply(grad_out, value.T, V)
+    mask, kept = visible(queries, keys, V), survivors(inputs, queries, keys, V, False)
+    _, grad_scores = _differentiate(inputs, products, grad_weights, lse[:, None], delta[:, None], mask, kept, V)
+    return multiply(grad_scores.to(key.dtype), key, V, total)
+
+
+@triton.jit
 def _query_gradient(
     inputs: Inputs,
     backward: Backward,
@@ -131,16 +187,10 @@ def _query_gradient(
     V: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    query, grad_out, lse, delta = _load_queries(inputs, backward, tokens, queries, V)
-    total = tl.zeros(query.shape, tl.float32)
-    begin, end = hull(queries)
-    for first_key in range(begin, end, KEYS):
-        keys = key_rows(inputs.key_spans, tokens[1], slot, key_head, first_key, KEYS)
-        key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
-        products, grad_weights = multiply(query, key.T, V), multiply(grad_out, value.T, V)
-        mask, kept = visible(queries, keys, V), survivors(inputs, queries, keys, V, False)
-        _, grad_scores = _differentiate(inputs, products, grad_weights, lse[:, None], delta[:, None], mask, kept, V)
-        total = multiply(grad_scores.to(key.dtype), key, V, total)
+    held, place = _load_queries(inputs, backward, tokens, queries, V), (tokens[1], slot, key_head)
+    total = _over_key_tiles(
+        _add_query_gradient, tl.zeros(held[0].shape, tl.float32), held, inputs, place, queries, V, KEYS
+    )
     store_tile(backward.grad_query, queries, total * inputs.scale, V, False)
 
 

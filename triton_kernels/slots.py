@@ -37,6 +37,12 @@ def load_slot(slots: tl.tensor, index: tl.tensor) -> Slot:
     )
 
 
+@triton.jit
+def reach_of(slots: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The address of a slot's reach."""
+    return slots + CLASSES + tl.cast(index, tl.int64) * SLOT_WORDS + 7
+
+
 @triton.constexpr_function
 def last_class_over(tokens: int) -> int:
     return plan.CLASSES - 1 - (tokens // 16).bit_length()

@@ -112,8 +112,8 @@ def load_tile(view: View, rows: Rows, V: tl.constexpr, VALUES: tl.constexpr) -> 
     """Load rows of the head size, or of the value size. Padding may hold NaN, so it loads as zeros."""
     SIZE: tl.constexpr = V.value_size if VALUES else V.head_size
     BLOCK: tl.constexpr = V.value_block if VALUES else V.head_block
-    # Only an irregular document has padding inside it, and only then must the load wait for the spans.
-    wanted = rows.begin < rows.end if V.irregular else rows.real
+    # Only holes put padding inside a document, and only then must the load wait for the spans.
+    wanted = rows.begin < rows.end if V.holes else rows.real
     return tl.load(_addresses(view, rows, V, BLOCK), _inside(wanted, SIZE, BLOCK), 0.0)
 
 

@@ -55,7 +55,7 @@ def within(rows: Rows, others: Rows) -> tl.tensor:
 def visible(rows: Rows, columns: Rows, V: tl.constexpr) -> tl.tensor:
     """The mask of queries against keys, or of keys against queries. In a regular document one side's spans suffice."""
     mask = within(rows, columns)
-    if V.irregular:
+    if V.branches or V.holes:
         mask &= (columns.begin[None, :] <= rows.tokens[:, None]) & (rows.tokens[:, None] < columns.end[None, :])
     return mask
 

@@ -1,4 +1,4 @@
-// The CUDA forward kernels' entry points. Both skip irregular documents, and neither has dropout.
+// The CUDA forward kernels' entry points. Neither has dropout.
 #pragma once
 
 #include "params.h"
@@ -8,6 +8,7 @@ namespace packattn::cuda {
 struct Launch {
   int device;
   void* stream;
+  bool branches;     // the irregular documents are trees; otherwise they are skipped
   int32_t* tickets;  // one word of scratch, which the launch clears
 };
 

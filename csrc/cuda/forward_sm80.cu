@@ -9,9 +9,10 @@ namespace {
 
 constexpr int kParts = 2, kRows = kParts * kPartRows;
 
-template <class ElementType, int kHeadSize>
+template <class ElementType, int kHeadSize, bool kHasBranches>
 struct Config {
   using Element = ElementType;
+  static constexpr bool kBranches = kHasBranches;
   static constexpr int kSize = kHeadSize, kChunks = kSize / 8;
   // A warp takes this many bands of 16 rows. Two halve its reads of shared memory, where the registers allow.
   static constexpr int kBands = kSize == 256 ? 1 : 2;
@@ -32,7 +33,7 @@ struct Shared {
   uint8_t keys[C::kKeys * C::kSize * 2], values[C::kKeys * C::kSize * 2];
   // Kept here because the main loop needs every register.
   Tile tile;
-  Schedule schedules[32];
+  Schedule<C::kBranches> schedules[32];
 };
 
 __device__ inline uint4* chunk_at(const Tensor& tensor, int batch, int token, int head, int chunk) {
@@ -137,7 +138,7 @@ __device__ void attend(const Params& params, Shared<C>& shared, const Tile& tile
   }
 
 #pragma unroll 1
-  for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += C::kKeys) {
+  for (int first_key = tile.keys.begin, next_key; first_key < tile.keys.end; first_key = next_key) {
     float scores[C::kBands][C::kKeys / 2] = {};
     wait_for_copies();
     __syncthreads();
@@ -146,13 +147,17 @@ __device__ void attend(const Params& params, Shared<C>& shared, const Tile& tile
 
     wait_for_copies();
     __syncthreads();
-    if (first_key + C::kKeys < tile.keys.end)
-      copy_keys<C>(shared.keys, tile, attention.key, sizes.head_size, first_key + C::kKeys);
+    next_key = first_key + C::kKeys;
+    if (next_key < tile.keys.end) {
+      next_key = first_key + tiles_to_next<C, 1>(attention, tile, first_key) * C::kKeys;
+      copy_keys<C>(shared.keys, tile, attention.key, sizes.head_size, next_key);
+    }
     if (!has_rows) continue;
+    const Cuts<C::kBranches, C::kKeys> cuts(attention, tile, first_key);
     uint32_t weights[C::kBands][C::kKeys / 4];
 #pragma unroll
     for (int band = 0; band < C::kBands; ++band) {
-      softmax[band].weigh(attention, scores[band], first_key);
+      softmax[band].weigh(attention, scores[band], first_key, cuts);
       softmax[band].rescale(out[band]);
       pack_weights<typename C::Element>(scores[band], weights[band]);
     }
@@ -187,7 +192,7 @@ __global__ __launch_bounds__(C::kThreads,
   if (warp_index() == 0) shared.schedules[lane_index()].start();
   while (true) {
     if (warp_index() == 0) {
-      Schedule schedule = shared.schedules[lane_index()];
+      auto schedule = shared.schedules[lane_index()];
       const Tile tile = schedule.next(params.attention, params.tiling, params.tickets);
       shared.schedules[lane_index()] = schedule;
       if (lane_index() == 0) shared.tile = tile;
@@ -202,8 +207,8 @@ __global__ __launch_bounds__(C::kThreads,
 }  // namespace
 
 void forward_sm80(const Attention& attention, const Launch& launch) {
-  dispatch(attention, launch, [&]<class Element, int kSize>() {
-    using C = Config<Element, kSize>;
+  dispatch(attention, launch, [&]<class Element, int kSize, bool kBranches>() {
+    using C = Config<Element, kSize, kBranches>;
     static_assert(sizeof(Shared<C>) <= 99 << 10, "sm_86 and sm_89 have no more");
     const Params params{attention, Tiling(attention.sizes, kParts), launch.tickets};
     launch_persistent(forward_kernel<C>, C::kThreads, sizeof(Shared<C>), C::kBlocksPerProcessor, launch, params);

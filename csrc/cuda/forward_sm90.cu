@@ -9,11 +9,12 @@ namespace {
 // Keys are loaded and multiplied in groups of this many, so the tile at a document's edge is no wider than it must be.
 constexpr int kKeyGroup = 32;
 
-template <class ElementType, int kHeadSize>
+template <class ElementType, int kHeadSize, bool kHasBranches>
 struct Config {
   using Element = ElementType;
+  static constexpr bool kBranches = kHasBranches;
   static constexpr int kSize = kHeadSize, kPanels = kSize / kPanelColumns;
-  static constexpr int kConsumers = kSize == 64 ? 3 : 2;
+  static constexpr int kConsumers = kSize == 64 && !kBranches ? 3 : 2;  // three leave a tree too few registers
   static constexpr int kKeys = kSize == 256 ? 64 : 128;
   static constexpr int kQueryStages = kSize == 256 ? 1 : 3, kKeyStages = kSize == 64 ? 4 : 2;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
@@ -52,6 +53,13 @@ __device__ Span part_queries(const Tiling& tiling, const Tile& tile, int part) {
 template <class C>
 __device__ int key_tiles(const Tile& tile) {
   return uint32_t(tile.keys.size() + C::kKeys - 1) / C::kKeys;
+}
+
+// The tile that is taken after the one with this index, or -1.
+template <class C>
+__device__ int next_index(const Attention& attention, const Tile& tile, int index) {
+  if (!C::kBranches || index == 0) return index - 1;
+  return index - tiles_to_next<C, -1>(attention, tile, tile.keys.begin + index * C::kKeys);
 }
 
 template <class C>
@@ -96,20 +104,20 @@ __device__ void load_tiles(const Params& params, Shared<C>& shared) {
     }
   };
 
-  Schedule schedule;
+  Schedule<C::kBranches> schedule;
   schedule.start();
   while (true) {
     const Tile tile = schedule.next(params.attention, tiling, params.tickets);
     load_queries(tile);
     if (tile.queries.size() == 0) break;
     // Keys run one tile ahead of values, as the consumers do.
-    const int count = key_tiles<C>(tile);
 #pragma unroll 1
-    for (int step = 0; step <= count; ++step) {
-      if (step < count) load_keys(tile, count - 1 - step, key_use + step, params.key, shared.key_ring, shared.keys);
-      if (step > 0) load_keys(tile, count - step, key_use + step - 1, params.value, shared.value_ring, shared.values);
+    for (int index = key_tiles<C>(tile) - 1, last = -1; index >= 0 || last >= 0;) {
+      if (index >= 0) load_keys(tile, index, key_use, params.key, shared.key_ring, shared.keys);
+      if (last >= 0) load_keys(tile, last, key_use - 1, params.value, shared.value_ring, shared.values);
+      last = index;
+      if (index >= 0) index = next_index<C>(params.attention, tile, index), ++key_use;
     }
-    key_use += count;
   }
 }
 
@@ -175,36 +183,40 @@ class Consumer {
         float scores[kWidth / 2];
         shared_.key_ring.full.wait(key_use_);
         start_scores(scores, queries, key_use_);
+        const Cuts<C::kBranches, kWidth> cuts(attention, tile, first_key);
         wgmma_wait<0>();
         pin(scores);
         release(shared_.key_ring.empty, key_use_);
-        softmax.weigh(attention, scores, first_key);
+        softmax.weigh(attention, scores, first_key, cuts);
         pack_weights<Element>(scores, weights);
       });
 
       // The whole tiles. Each step's scores go to the tensor cores together with the last step's values.
+      int left = count - 1;
       auto step = [&](int last_groups) {
         float scores[C::kKeys / 2];
-        first_key -= C::kKeys;
         shared_.key_ring.full.wait(key_use_ + 1);
         shared_.value_ring.full.wait(key_use_);
         start_scores(scores, queries, key_use_ + 1);
         start_values(out, weights, last_groups);
+        const int tiles = tiles_to_next<C, -1>(attention, tile, first_key);
+        first_key -= tiles * C::kKeys, left -= tiles;
+        const Cuts<C::kBranches, C::kKeys> cuts(attention, tile, first_key);
         wgmma_wait<1>();
         pin(scores);
         release(shared_.key_ring.empty, key_use_ + 1);
         finish_values(out);
-        if (!softmax.weigh_quickly<Element>(attention, scores, first_key, weights)) {
-          softmax.weigh(attention, scores, first_key);
+        if (!softmax.weigh_quickly<Element>(attention, scores, first_key, cuts, weights)) {
+          softmax.weigh(attention, scores, first_key, cuts);
           softmax.rescale(out);
           pack_weights<Element>(scores, weights);
         }
         ++key_use_;
         groups = C::kKeys / kKeyGroup;
       };
-      if (count > 1) step(groups);
+      if (left > 0) step(groups);
 #pragma unroll 1
-      for (int left = count - 2; left > 0; --left) step(C::kKeys / kKeyGroup);
+      while (left > 0) step(C::kKeys / kKeyGroup);
       shared_.value_ring.full.wait(key_use_);
       start_values(out, weights, groups);
       finish_values(out);
@@ -225,12 +237,13 @@ class Consumer {
 
   // A part with no queries still has to hand back each stage.
   __device__ void sit_out(const Tile& tile) {
-    for (int left = uniform(key_tiles<C>(tile)); left > 0; --left, ++key_use_) {
+    for (int index = uniform(key_tiles<C>(tile)) - 1; index >= 0; ++key_use_) {
       for (KeyRing<C>* ring : {&shared_.key_ring, &shared_.value_ring}) {
         ring->full.wait(key_use_);
         __syncwarp();
         release(ring->empty, key_use_);
       }
+      index = next_index<C>(params_.attention, tile, index);
     }
   }
 
@@ -318,8 +331,8 @@ __global__ __launch_bounds__(C::kThreads, 1) void forward_kernel(const __grid_co
 }  // namespace
 
 void forward_sm90(const Attention& attention, const Launch& launch) {
-  dispatch(attention, launch, [&]<class Element, int kSize>() {
-    using C = Config<Element, kSize>;
+  dispatch(attention, launch, [&]<class Element, int kSize, bool kBranches>() {
+    using C = Config<Element, kSize, kBranches>;
     static_assert(sizeof(Shared<C>) <= 227 << 10);
     const Sizes& sizes = attention.sizes;
     const Tiling tiling(sizes, C::kConsumers);

@@ -38,6 +38,7 @@ struct alignas(16) Tile {
   Span queries;
   Span keys;  // all that any of the queries sees
   int batch, first_head, key_head;
+  int first_slot;  // of the document, with kBranches
 };
 
 // A row of a tile. One that holds no query is computed and never stored.
@@ -60,6 +61,7 @@ __device__ inline Span visible_keys(const Attention& attention, int batch, int t
 }
 
 // The tiles that one block claims. A whole warp drives it, with one of these in each lane.
+template <bool kBranches>
 class Schedule {
  public:
   __device__ void start() {
@@ -75,7 +77,15 @@ class Schedule {
     }
     --left_;
     const Span keys{__shfl_sync(kAllLanes, keys_.begin, left_), __shfl_sync(kAllLanes, keys_.end, left_)};
-    return {queries_of(tiling, left_), keys, batch_, pack_ * tiling.pack, pack_ / tiling.group_packs};
+    Tile tile{queries_of(tiling, left_), keys, batch_, pack_ * tiling.pack, pack_ / tiling.group_packs};
+    if constexpr (kBranches) {
+      tile.first_slot = first_slot_;
+      // Under a window, a later query of a tree may look further back.
+      for (int token = tile.queries.begin + lane_index(); token < tile.queries.end; token += 32)
+        tile.keys.begin = min(tile.keys.begin, visible_keys(attention, batch_, token).begin);
+      tile.keys.begin = __reduce_min_sync(kAllLanes, tile.keys.begin);
+    }
+    return tile;
   }
 
  private:
@@ -86,7 +96,7 @@ class Schedule {
     const Plan& plan = attention.plan;
     const bool claims = lane_index() == 0;
     if (claims && !claimed_) claim_ = atomicAdd(tickets, 1);
-    const int long_begin = __ldg(plan.class_ends), long_end = __ldg(plan.class_ends + kLastLongClass);
+    const int long_begin = kBranches ? 0 : __ldg(plan.class_ends), long_end = __ldg(plan.class_ends + kLastLongClass);
     const int short_slots = __ldg(plan.class_ends + kClasses - 1) - long_end;
     const int ticket = gridDim.x + __shfl_sync(kAllLanes, claim_, 0);
     const int short_ticket = ticket - (long_end - long_begin) * tiling.slot_tickets;
@@ -101,6 +111,7 @@ class Schedule {
     const int first_ticket = (slot.first_slot - long_begin) * tiling.slot_tickets, index = ticket - first_ticket;
     queries_ = slot.queries;
     batch_ = slot.batch;
+    if constexpr (kBranches) first_slot_ = slot.first_slot;
     if (is_short) {
       left_ = tiles;
       pack_ = short_ticket % tiling.packs;
@@ -136,6 +147,7 @@ class Schedule {
   int left_;   // tiles of the current ticket
   int claim_;  // the next ticket, less the grid's size: each block starts with the ticket of its own index
   bool claimed_;
+  int first_slot_;
 };
 
 }  // namespace packattn::cuda

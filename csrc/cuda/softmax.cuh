@@ -4,7 +4,7 @@
 // 4) + i % 2.
 #pragma once
 
-#include "cuda/schedule.cuh"
+#include "cuda/branches.cuh"
 
 namespace packattn::cuda {
 
@@ -28,14 +28,16 @@ class Softmax {
   }
 
   // Turns the products with the keys from `first_key` on into weights, relative to each row's maximum so far.
-  template <int kCount>
-  __device__ void weigh(const Attention& attention, float (&scores)[kCount], int first_key) {
+  template <int kCount, bool kBranches>
+  __device__ void weigh(const Attention& attention, float (&scores)[kCount], int first_key,
+                        const Cuts<kBranches, 2 * kCount>& cuts) {
     if (attention.softcap > 0) {
       const float inner = __fdividef(attention.scale, attention.softcap);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] = tanh_approx(scores[i] * inner);
     }
     mask(scores, first_key);
+    if constexpr (kBranches) cut(scores, cuts);
 
     const float scale = outer_scale(attention) * kLog2E;
     float origin[2], shift[2];
@@ -70,14 +72,15 @@ class Softmax {
 
   // Does the work of `weigh` and `pack_weights` relative to the maximum as it stands, which spares the search for a new
   // one and the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows that maximum.
-  template <class Element, int kCount>
+  template <class Element, int kCount, bool kBranches>
   __device__ bool weigh_quickly(const Attention& attention, const float (&scores)[kCount], int first_key,
-                                uint32_t* pairs) {
+                                const Cuts<kBranches, 2 * kCount>& cuts, uint32_t* pairs) {
     const float scale = attention.scale * kLog2E, shift[] = {max_[0] * scale, max_[1] * scale};
     auto is_modest = [&](int half) { return fabsf(shift[half]) <= kLargestShift || !real_[half]; };
     if (!__all_sync(kAllLanes,
                     sees_all(first_key, 2 * kCount) && is_modest(0) && is_modest(1) && attention.softcap == 0))
       return false;
+    if (kBranches && is_cut(cuts)) return false;
     float sums[2];
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
@@ -153,6 +156,24 @@ class Softmax {
       const Span& visible = visible_[half_of(i)];
       const int column = i / 4 * 8 + i % 2;
       if (uint32_t(column + first_column - visible.begin) >= uint32_t(visible.size())) scores[i] = -INFINITY;
+    }
+  }
+
+  // In a tree a row's span ends just after its own token.
+  template <int kKeys, bool kBranches>
+  __device__ bool is_cut(const Cuts<kBranches, kKeys>& cuts) const {
+    return __any_sync(kAllLanes, cuts.before(__reduce_max_sync(kAllLanes, max(visible_[0].end, visible_[1].end))));
+  }
+
+  template <int kCount>
+  __device__ void cut(float (&scores)[kCount], const Cuts<true, 2 * kCount>& cuts) const {
+    if (!is_cut(cuts)) return;
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int end = cuts.end_at(i / 2 * 8 + i % 2, lane_index() % 4 * 2);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        if (end < visible_[half].end) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
     }
   }
 

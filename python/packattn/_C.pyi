@@ -63,4 +63,6 @@ def cpu_backward(
 # Only in a build with CUDA.
 cuda_version: int  # of the toolkit that built it: 13000 for 13.0
 
-def cuda_forward(attention: Attention, hopper: bool, device: int, stream: int, tickets: int, /) -> None: ...
+def cuda_forward(
+    attention: Attention, hopper: bool, device: int, stream: int, branches: bool, tickets: int, /
+) -> None: ...

@@ -36,8 +36,8 @@ class Plan(NamedTuple):
     """`[B, Tk, 2]` int32: the queries that may see each key. A key whose span is empty loads as zeros."""
     slots: Tensor
     """int32 rows. The first `HEADER_ROWS` hold where each class ends. Each slot then holds its document's query span,
-    key span, batch row, first slot, number of slots and, on a GPU and with cuts, the latest end of its own keys' spans.
-    Rows past the end of the last class are unwritten."""
+    key span, batch row, first slot, number of slots and, for trees on a GPU, its *reach*: the latest end of
+    its own keys' spans. Rows past the end of the last class are unwritten."""
     cuts: Cuts
     """What may make a document irregular: nothing, the branches of a tree, or any `until`, such as that of holes."""
 

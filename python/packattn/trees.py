@@ -62,6 +62,6 @@ def _look_back(positions: Tensor, until: Tensor, steps: int) -> Tensor:
     tokens = len(positions)
     closed = until.new_zeros(tokens + 1).scatter_add_(0, until, torch.ones_like(until)).cumsum(0)[:-1]
     depths = positions - closed
-    by_depth = (depths * tokens + positions).sort().values
+    by_depth, order = (depths * tokens + positions).sort()
     wanted = (depths - steps).clamp_(min=0) * tokens + positions
-    return by_depth[torch.searchsorted(by_depth, wanted, right=True) - 1] % tokens
+    return order[torch.searchsorted(by_depth, wanted, right=True) - 1]

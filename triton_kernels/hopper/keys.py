@@ -16,6 +16,7 @@ from packattn.triton_kernels.hopper.shared import (
     LARGE,
     MASKED,
     TILE,
+    WINDOWED,
     Arguments,
     Barriers,
     Buffers,
@@ -141,6 +142,10 @@ def _long_step(
     if step.flags & MASKED:
         low, high = [gl.maximum(gl.minimum(bound - step.begin, C.tokens), 0) * C.pack for bound in spans]
         exponents = gl.where(_between(low, high), exponents, NEVER)
+    if V.branches:  # noqa: SIM102  (only this condition is known when compiling)
+        if step.flags & WINDOWED:
+            firsts = stage_of(buffers.firsts, use).load(by_query).to(gl.int32)
+            exponents = gl.where(HALF * TILE + _indices(0)[:, None] >= firsts[None, :], exponents, NEVER)
     less_delta = stage_of(buffers.deltas, use).load(by_query)
     weights, slope = _narrow(gl.exp2(exponents), key.dtype), _narrow(slope, key.dtype) if V.softcap else None
 

@@ -95,6 +95,7 @@ def hopper_backward_kernel(
         gl.allocate_shared_memory(dtype, [STEPS, TILE, SIZE], tiled),
         gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
         gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
+        gl.allocate_shared_memory(gl.uint8, [STEPS, TILE], plain) if C.variant.branches else None,
         gl.allocate_shared_memory(dtype, [2 * STEPS, TILE, TILE], tiled),
         gl.allocate_shared_memory(dtype, [2, 2 * TILE, TILE], tiled),
         gl.allocate_shared_memory(gl.int32, [ITEMS, WORDS], plain),
@@ -182,7 +183,7 @@ def backward(
     grad_lse: Tensor | None,
     gradients: Gradients,
 ) -> None:
-    """Prepare delta for every document that needs it, and find the gradients of the regular ones."""
+    """Prepare delta for every document that needs it, and find the gradients of all but those with holes."""
     query, key, value, plan = problem[:4]
     device, tile = out.get_device(), TILE.value
     config = _configure(variant)

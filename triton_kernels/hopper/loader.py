@@ -14,7 +14,9 @@ from packattn.triton_kernels.hopper.shared import (
     MASKED,
     MOVERS,
     PRECEDES,
+    SKIPPED_SHIFT,
     TILE,
+    WINDOWED,
     Arguments,
     Barriers,
     Buffers,
@@ -29,11 +31,12 @@ from packattn.triton_kernels.hopper.shared import (
     uniform,
     wait_for_previous,
 )
-from packattn.triton_kernels.slots import Slot, load_slot, slots_over
+from packattn.triton_kernels.slots import Slot, load_slot, load_spans, reach_of, slots_over
 from packattn.triton_kernels.weights import LOG2E
 
 # Under this, rounding lse * log2(e) moves a weight by less than 2^-16.
 LARGEST_SCALED_LSE = gl.constexpr(128.0)
+LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 @gluon.jit
@@ -56,17 +59,20 @@ def _send_step(
     barriers: Barriers,
     use: gl.tensor,
     step: Step,
+    first_key: gl.tensor,
     C: gl.constexpr,
     LONG: gl.constexpr,
 ) -> None:
     if LONG:
-        rows = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [1], [0]))
+        rows = gl.arange(0, TILE, LANES)
         tokens = step.begin + rows // C.pack
         offsets = (step.batch * C.variant.heads + step.head + rows % C.pack) * args.query_tokens + tokens
         lse, delta = (
             gl.load(args.lse + offsets, tokens < step.end, 0.0),
             gl.load(args.delta + offsets, tokens < step.end, 0.0),
         )
+        if C.variant.branches:
+            firsts, _ = load_spans(args.query_spans, step.batch, args.query_tokens, tokens, tokens < step.end)
     wait_for_previous(barriers.step_empty, use)
     full, place = stage_of(barriers.step_full, use), (step.batch, step.begin, step.end, step.head)
     mbarrier.expect(full, 2 * TILE * C.size * 2)
@@ -77,9 +83,23 @@ def _send_step(
         stage_of(buffers.lses, use).store(gl.where(large, lse, lse * -LOG2E))
         stage_of(buffers.deltas, use).store(-delta)
         step = Step(step.flags | gl.where(large, LARGE, 0), *step[1:])
+        if C.variant.branches:
+            stage_of(buffers.firsts, use).store(gl.minimum(gl.maximum(firsts - first_key, 0), KEYS).to(gl.uint8))
+            step = Step(step.flags | gl.where(gl.max(firsts) > first_key, WINDOWED, 0), *step[1:])
     send(buffers.steps, use, step)
     arrive(barriers.step_sent, use)
     mbarrier.arrive(full)
+
+
+@gluon.jit
+def _follows_in_tree(slots: gl.tensor, slot: Slot, key_tile: gl.tensor, begin: gl.tensor) -> gl.tensor:
+    """The flags that name the last earlier key tile to visit the queries from `begin`. Those of siblings do not."""
+    found, searched = gl.to_tensor(-1), key_tile
+    while (found < 0) & (searched > 0):
+        searched -= 32
+        tiles = searched + gl.arange(0, 32, LANES)
+        found = gl.max(gl.where(gl.load(reach_of(slots, slot.first_slot + tiles), tiles >= 0, 0) > begin, tiles, -1))
+    return gl.where(found < 0, 0, FOLLOWS | (key_tile - 1 - found) << SKIPPED_SHIFT)
 
 
 @gluon.jit
@@ -104,6 +124,10 @@ def _send_long(
     second_from = gl.load(spans + 2 * TILE, keys > TILE, slot.query_end)
     earlier_to = gl.load(spans - 1, key_tile > 0, slot.query_begin)
     later_from = gl.load(spans + 2 * KEYS, first_key + KEYS < slot.key_end, slot.query_end)
+    if C.variant.branches:
+        # In a tree only their beginnings rise.
+        ends = gl.load(spans + 2 * gl.minimum(gl.arange(0, KEYS, LANES), keys - 1) + 1)
+        all_to, any_to = gl.min(ends), gl.max(ends)
     all_to = gl.where(keys < KEYS, 0, all_to)
 
     high = gl.cdiv(any_to - slot.query_begin, C.tokens)
@@ -124,12 +148,16 @@ def _send_long(
         end = gl.minimum(begin + C.tokens, slot.query_end)
         flags = ACTIVE | gl.where(index < shared_steps, ACTIVE << 1, 0)
         flags |= gl.where(index == steps - 1, FINAL, 0) | gl.where(index == shared_steps - 1, FINAL << 1, 0)
-        flags |= gl.where(begin < earlier_to, FOLLOWS, 0) | gl.where(later_from < end, PRECEDES, 0)
+        if C.variant.branches:
+            follows = _follows_in_tree(args.slots, slot, key_tile, begin)
+        else:
+            follows = gl.where(begin < earlier_to, FOLLOWS, 0)
+        flags |= follows | gl.where(later_from < end, PRECEDES, 0)
         flags |= gl.where((begin < all_from) | (all_to < end), MASKED, 0)
         step = Step(
             flags, slot.batch, pack * C.pack, begin, end, item_use, (last_tile - back) * C.packs + pack, key_tile
         )
-        _send_step(args, buffers, barriers, step_use + index, step, C, True)
+        _send_step(args, buffers, barriers, step_use + index, step, first_key, C, True)
     return steps
 
 
@@ -159,7 +187,7 @@ def _send_short(
         step = Step(
             flags, slot.batch, pack * C.pack, begin, gl.minimum(begin + C.tokens, slot.query_end), item_use, 0, 0
         )
-        _send_step(args, buffers, barriers, step_use + turn, step, C, False)
+        _send_step(args, buffers, barriers, step_use + turn, step, slot.key_begin, C, False)
     return steps << paired
 
 
@@ -180,7 +208,7 @@ def _claim(counters: gl.tensor) -> gl.tensor:
 def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
     KEY_HEADS: gl.constexpr = C.variant.key_heads
     PAIRS: gl.constexpr = (KEY_HEADS + 1) // 2
-    first_long, first_short = gl.load(args.slots), slots_over(args.slots, TILE)
+    first_long, first_short = 0 if C.variant.branches else gl.load(args.slots), slots_over(args.slots, TILE)
     long_tickets = (first_short - first_long) * KEY_HEADS
     item_use, step_use = gl.to_tensor(0), gl.to_tensor(0)
 

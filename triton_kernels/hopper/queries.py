@@ -21,6 +21,7 @@ from packattn.triton_kernels.hopper.shared import (
     FOLLOWS,
     MOVERS,
     PRECEDES,
+    SKIPPED_SHIFT,
     TILE,
     Arguments,
     Barriers,
@@ -141,7 +142,8 @@ def move_panels(
     while step.flags != 0:
         counter = args.counters + 1 + step.tile
         if step.flags & FOLLOWS:
-            while gl.atomic_add(counter, 0, sem="acquire", scope="gpu") != step.key_tile:
+            turn = step.key_tile - (step.flags >> SKIPPED_SHIFT) if C.variant.branches else step.key_tile
+            while gl.atomic_add(counter, 0, sem="acquire", scope="gpu") != turn:
                 pass
             _execute("fence.proxy.async.global;")
         arrive(barriers.turn, use)

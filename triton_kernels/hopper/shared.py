@@ -62,7 +62,7 @@ class Arguments(NamedTuple):
     grad_lse: Any
     delta: Any
     counters: Any
-    """The ticket counter, and then one for each partial `dq`: the number of the key tile whose turn it is."""
+    """The ticket counter, and then one for each partial `dq`: one past the last key tile to have added to it."""
     partials: Any
     query_tokens: Any
     key_tokens: Any
@@ -108,6 +108,8 @@ FOLLOWS = gl.constexpr(16)  # an earlier key tile adds to this dq
 PRECEDES = gl.constexpr(32)  # a later key tile does
 MASKED = gl.constexpr(64)  # some query misses some key
 LARGE = gl.constexpr(128)  # some lse is too large to be scaled before it is subtracted
+WINDOWED = gl.constexpr(256)  # in a tree, some query's window starts past the first key
+SKIPPED_SHIFT = gl.constexpr(9)  # in a tree, the bits from here count the key tiles since the last that adds to this dq
 BOTH = gl.constexpr(3)
 
 WORDS = gl.constexpr(8)
@@ -123,6 +125,8 @@ class Buffers(NamedTuple):
     grad_outs: Any
     lses: Any
     deltas: Any
+    firsts: Any
+    """For trees: how many of the tile's keys lie before each row's window."""
     grad_scores: Any
     panels: Any
     items: Any

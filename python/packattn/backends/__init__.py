@@ -58,7 +58,10 @@ def plan_tree(
     offsets, ends = planner.take_offsets("cu_seqlens", cu_seqlens, tokens, home), trees.find_subtree_ends(parents)
     ends = ends.to(home) if planner is cpu else planner.upload("parents", ends, home)
     documents = trees.find_trees(offsets, ends, tokens, window)
-    return tuple(part.to(device) for part in (documents.queries, documents.keys, plan_documents(documents)))
+    slots = plan_documents(documents)
+    if planner is not cpu:
+        planner.write_reach(documents.keys, slots)
+    return tuple(part.to(device) for part in (documents.queries, documents.keys, slots))
 
 
 def plan_documents(documents: Documents) -> Tensor:

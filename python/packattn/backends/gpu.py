@@ -12,6 +12,7 @@ from torch.cuda import _DeviceGuard as DeviceGuard
 from packattn import _C
 from packattn.backends import cpu, native
 from packattn.intervals import Documents
+from packattn.plan import Cuts
 from packattn.problem import Gradients, Problem
 
 try:
@@ -62,13 +63,11 @@ def _choose(device: int, *constants: Any) -> Kernels:
     return Kernels(variant, *reasons)
 
 
-def _kernels(
-    query: Tensor, value: Tensor, softcap: bool = False, dropout: bool = False, irregular: bool = False
-) -> Kernels:
+def _kernels(query: Tensor, value: Tensor, softcap: bool = False, dropout: bool = False, cuts: Cuts = "") -> Kernels:
     element_bytes, by_query, by_value = query.element_size(), query.shape, value.shape
     tf32 = element_bytes == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     shape = by_query[-2], by_value[-2], by_query[-1], by_value[-1]
-    return _choose(query.get_device(), element_bytes, *shape, softcap, dropout, irregular, tf32)
+    return _choose(query.get_device(), element_bytes, *shape, softcap, dropout, cuts, tf32)
 
 
 @functools.cache
@@ -94,7 +93,7 @@ def _readable(tensor: Tensor, variant: Variant) -> Tensor:
 
 def _prepare(problem: Problem) -> tuple[Problem, Kernels]:
     query, key, value = problem[:3]
-    kernels = _kernels(query, value, problem.softcap > 0, problem.seed is not None, bool(problem.plan.cuts))
+    kernels = _kernels(query, value, problem.softcap > 0, problem.seed is not None, problem.plan.cuts)
     variant = kernels.variant
     return Problem(_readable(query, variant), _readable(key, variant), _readable(value, variant), *problem[3:]), kernels
 
@@ -122,23 +121,28 @@ def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) ->
         planner.plan(documents, window, slots)
 
 
+def write_reach(keys: Tensor, slots: Tensor) -> None:
+    with DeviceGuard(slots.get_device()):
+        planner.write_reach(keys, slots)
+
+
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if not (out.numel() and problem.key.numel()):
         out.zero_()
         lse.fill_(-torch.inf) if problem.sinks is None else lse.copy_(problem.sinks[:, None])
         return
     problem, kernels = _prepare(problem)
-    device = out.get_device()
+    device, variant = out.get_device(), kernels.variant
     # The CUDA kernels take each row's maximum before they scale it.
     in_cuda = not kernels.not_cuda_forward and problem.scale > 0
     with DeviceGuard(device):
         if in_cuda:
             tickets, stream = lse.new_empty(1), torch._C._cuda_getCurrentRawStream(device)
             _C.cuda_forward(
-                native.describe(problem, out, lse), kernels.variant.hopper, device, stream, tickets.data_ptr()
+                native.describe(problem, out, lse), variant.hopper, device, stream, variant.branches, tickets.data_ptr()
             )
-        if not in_cuda or problem.plan.cuts:
-            attention.forward(problem, kernels.variant, out, lse, only_irregular=in_cuda)
+        if not in_cuda or variant.holes:
+            attention.forward(problem, variant, out, lse, only_irregular=in_cuda)
 
 
 def backward(
@@ -162,5 +166,5 @@ def backward(
     with DeviceGuard(out.get_device()):
         if not not_hopper:
             _hopper().backward(*arguments)
-        if not_hopper or variant.irregular:
+        if not_hopper or variant.holes:
             attention.backward(*arguments, only_irregular=not not_hopper)
