@@ -10,10 +10,10 @@ bench_options=("$@")
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 
 python=${PYTHON:-python3}
-steps=${STEPS:-build tests sanitizer bench variants}
+steps=${STEPS:-build tests sanitizer bench variants prefixes}
 seconds=${TIME_LIMIT:-460}
 # The steps still to run divide the time that is left in these proportions. The build seldom needs its part.
-declare -A shares=([build]=80 [tests]=33 [sanitizer]=10 [bench]=22 [variants]=20)
+declare -A shares=([build]=80 [tests]=33 [sanitizer]=10 [bench]=22 [variants]=20 [prefixes]=8)
 total=0
 for step in $steps; do
   [[ -v shares[$step] ]] || { echo "STEPS: $step is not one of ${!shares[*]}" >&2; exit 2; }
@@ -47,6 +47,10 @@ step_variants() {
   limited "$python" bench/run.py --device cuda --out "$out/gpu-variants" --variants shapes window \
     --peers flash-2 flash-3 flash-4 cudnn --rounds 3 "${bench_options[@]}"
 }
+step_prefixes() {
+  limited "$python" bench/run.py --device cuda --out "$out/gpu-prefixes" --variants prefixes --peers flex \
+    "${bench_options[@]}"
+}
 
 # Results get committed, so they keep only the last part of any absolute path.
 scrub() { sed -E 's#(^|[^[:alnum:]_/]|-[IL])(/+|(\.\./)+)([[:alnum:]_.+@-]+/+)+#\1#g' "$@"; }
@@ -65,10 +69,10 @@ for step in $steps; do
   esac
   echo "$step: $outcome ($((SECONDS - start)) s)" >>"$work/summary"
   # A benchmark that passed has its own files.
-  [[ $outcome == passed && $step =~ bench|variants ]] ||
+  [[ $outcome == passed && $step =~ bench|variants|prefixes ]] ||
     { echo "== $step"; tr '\r' '\n' <"$work/$step.log" | tail -n 2000; } >>"$work/logs"
   { cat "$work/summary"; echo; cat "$work/logs" 2>/dev/null; } | scrub >"$out/gpu-check.txt"
-  for file in "$out"/gpu{,-variants}.{json,md}; do [[ ! -e $file ]] || scrub -i "$file"; done
+  for file in "$out"/gpu{,-variants,-prefixes}.{json,md}; do [[ ! -e $file ]] || scrub -i "$file"; done
 done
 echo "== summary"
 cat "$work/summary"

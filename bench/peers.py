@@ -57,10 +57,12 @@ def import_peer(module: str, package: str) -> ModuleType:
 
 
 def ours(case: Case, inputs: Inputs) -> Attend:
-    shape, offsets = case.shape, case.offsets.to(case.shape.device)
+    shape = case.shape
+    offsets, parents = (part.to(shape.device) for part in case.tree) if shape.prefixes else (case.offsets, None)
+    offsets = offsets.to(shape.device)
     causal, window, softcap, dropout = shape.causal, shape.window_size, shape.softcap, shape.dropout
     return lambda q, k, v, sinks=None: packattn.varlen_attention(
-        q, k, v, offsets, causal=causal, window_size=window, softcap=softcap, sinks=sinks, dropout_p=dropout
+        q, k, v, offsets, None, causal, None, window, softcap, sinks, parents, dropout
     )
 
 
@@ -73,7 +75,7 @@ def flash_2(case: Case, inputs: Inputs) -> Attend:
     """The op under torch's `varlen_attn`, which has dropout too and costs the host less."""
     shape = case.shape
     require_tensor_cores(shape)
-    refuse(shape, "softcap", "sinks")
+    refuse(shape, "softcap", "sinks", "prefixes")
     require(shape.value_size == shape.head_size, "needs equal key and value sizes")
     arguments = (*flash_arguments(case).values(), shape.dropout, shape.causal, False)
     left, right = shape.window_size
@@ -85,7 +87,7 @@ def flash_3(case: Case, inputs: Inputs) -> Attend:
     shape = case.shape
     require_tensor_cores(shape)
     function = import_peer("flash_attn_interface", "flash-attn-3").flash_attn_varlen_func
-    refuse(shape, "sinks", "dropout")
+    refuse(shape, "sinks", "dropout", "prefixes")
     options = {"causal": shape.causal, "window_size": shape.window_size, "softcap": shape.softcap}
     return partial(function, **flash_arguments(case), **options)
 
@@ -94,7 +96,7 @@ def flash_4(case: Case, inputs: Inputs) -> Attend:
     shape = case.shape
     require_tensor_cores(shape)
     function = import_peer("flash_attn.cute", "flash-attn-4").flash_attn_varlen_func
-    refuse(shape, "dropout")
+    refuse(shape, "dropout", "prefixes")
     window = (None, None) if shape.window is None else shape.window_size
     options = flash_arguments(case) | {"causal": shape.causal, "window_size": window, "softcap": shape.softcap}
     return lambda q, k, v, sinks=None: function(q, k, v, learnable_sink=sinks, **options)[0]
@@ -103,20 +105,23 @@ def flash_4(case: Case, inputs: Inputs) -> Attend:
 def cudnn(case: Case, inputs: Inputs) -> Attend:
     require_tensor_cores(case.shape)
     module = import_peer("cudnn_ragged", "nvidia-cudnn-frontend")
-    refuse(case.shape, "softcap", "sinks")
+    refuse(case.shape, "softcap", "sinks", "prefixes")
     return partial(module.Attention.apply, module.build_graphs(case, inputs.leaves))
 
 
 def flex_block_mask(case: Case) -> BlockMask:
     """Classify the blocks from their corner rows, where `create_block_mask` would evaluate every pair."""
     tokens = case.shape.tokens
-    first, last = (ends.to(case.shape.device) for ends in case.intervals)
+    first, last, until = (ends.to(case.shape.device) for ends in (*case.intervals, case.until))
     # The rows that complete the last block see nothing.
     lows = pad(first, (0, -tokens % FLEX_BLOCK), value=tokens).view(-1, FLEX_BLOCK)
     highs = pad(last, (0, -tokens % FLEX_BLOCK)).view(-1, FLEX_BLOCK)
     begins = torch.arange(0, tokens, FLEX_BLOCK, device=first.device)
     touched = (lows.amin(1, True) < begins + FLEX_BLOCK) & (begins < highs.amax(1, True))
     full = (lows.amax(1, True) <= begins) & (begins + FLEX_BLOCK <= highs.amin(1, True))
+    cuts = pad(until, (0, -tokens % FLEX_BLOCK)).view(-1, FLEX_BLOCK)
+    touched &= begins[:, None] < cuts.amax(1)
+    full &= begins[:, None] + FLEX_BLOCK <= cuts.amin(1)
 
     def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
         flags = blocks.int()[None, None]
@@ -129,7 +134,10 @@ def flex_block_mask(case: Case) -> BlockMask:
     def two_sided(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (first[query] <= key) & (key < last[query])
 
-    mask = causal if case.shape.causal else two_sided
+    def branched(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return causal(batch, head, query, key) & (query < until[key])
+
+    mask = branched if case.shape.prefixes else causal if case.shape.causal else two_sided
     return BlockMask.from_kv_blocks(*listed(touched & ~full), *listed(full), FLEX_BLOCK, mask, (tokens, tokens))
 
 
@@ -212,9 +220,9 @@ def sdpa_loop(case: Case, inputs: Inputs) -> Attend:
     refuse(shape, "softcap", "sinks")
     functions: list[Attend] = []
     for span, length in zip(document_spans(case), case.lengths, strict=True):
-        windowed = shape.window is not None and length > shape.window + 1
-        require_room(windowed * length**2)
-        functions.append(partial(sdpa, shape, as_bias(shape, case.visible(span, span)) if windowed else None))
+        masked = shape.prefixes or (shape.window is not None and length > shape.window + 1)
+        require_room(masked * length**2)
+        functions.append(partial(sdpa, shape, as_bias(shape, case.visible(span, span)) if masked else None))
 
     def attend(*packed: Tensor) -> Tensor:
         with sdpa_backends(shape, sizes):
@@ -225,7 +233,7 @@ def sdpa_loop(case: Case, inputs: Inputs) -> Attend:
 
 def sdpa_padded(case: Case, inputs: Inputs) -> Attend:
     shape, documents, longest = case.shape, len(case.lengths), max(case.lengths)
-    refuse(shape, "softcap", "sinks")
+    refuse(shape, "softcap", "sinks", "prefixes")
     require(documents > 1, "is the same as the loop on one document")
     require_hope(case, documents * longest**2, PADDED_WASTE)
     require(documents * longest * shape.heads * shape.head_size <= MAX_PADDED, "would hold too much padding")

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 import sys
 from contextlib import closing, suppress
 from dataclasses import fields, replace
@@ -17,7 +18,18 @@ from checking import TOLERANCES
 from peers import PEERS
 from ratios import OURS, timed
 from worker import measure_all
-from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, fit, read_lengths, variants, vary
+from workloads import (
+    STANDARD_SHAPES,
+    TREE_TOKENS,
+    WORKLOADS,
+    Case,
+    Shape,
+    draw_lengths,
+    fit,
+    read_lengths,
+    variants,
+    vary,
+)
 
 VARIANT_WORKLOADS = ("short", "chat", "single")
 # Past these, one document or one pack takes minutes, so it has to be asked for.
@@ -80,6 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
     shape.add_argument("--sinks", action="store_true", default=None)
     shape.add_argument("--dropout", type=float)
     shape.add_argument("--strided", action="store_true", default=None, help="slice q, k and v from one tensor")
+    shape.add_argument("--prefixes", action="store_true", default=None, help="make documents prompts with completions")
     return parser
 
 
@@ -97,6 +110,8 @@ def choose_shapes(args: argparse.Namespace) -> dict[Shape, str]:
                 raise ValueError("--dropout must be at least 0 and less than 1")
             if not 0 <= shape.softcap < torch.inf:
                 raise ValueError("--softcap must be finite and not negative")
+            if shape.prefixes and (shape.window is not None or not shape.causal):
+                raise ValueError("--prefixes is timed only causal and without a window")
             shapes.setdefault(shape, name)
     return shapes
 
@@ -116,6 +131,9 @@ def choose_cases(args: argparse.Namespace) -> list[Case]:
     for shape, variant in choose_shapes(args).items():
         if args.lengths is not None:
             cases.append(own_case(args, variant, shape))
+            continue
+        if shape.prefixes and not args.workloads:
+            cases.append(Case(variant, "prompts", shape, fit(itertools.repeat(TREE_TOKENS), shape.tokens), 1))
             continue
         for name in dict.fromkeys(args.workloads or (WORKLOADS if variant == "standard" else VARIANT_WORKLOADS)):
             lengths = draw_lengths(WORKLOADS[name], shape.tokens, args.seed)

@@ -12,12 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 # Measured on an H100 SXM: a large bf16 matrix product, and a device-to-device copy.
 H100_FLOPS = 798e12
 H100_BYTES = 3.0e12
 # Five products, where the forward has two.
 BACKWARD_FLOPS = 2.5
+# With shared prefixes, half of a document is a prompt, and the rest is this many completions.
+COMPLETIONS = 8
+TREE_TOKENS = 2048
 
 
 class Workload(NamedTuple):
@@ -59,6 +63,8 @@ class Shape:
     dropout: float = 0.0
     strided: bool = False
     """Whether q, k and v are slices of one projection's output."""
+    prefixes: bool = False
+    """Whether each document is a prompt with its completions."""
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -79,6 +85,7 @@ class Shape:
             "sinks": self.sinks,
             f"dropout {self.dropout:g}": self.dropout,
             "strided": self.strided,
+            "shared prefixes": self.prefixes,
         }
         parts = [self.dtype, f"{self.tokens:,} tokens", f"{self.heads}/{self.key_heads} heads of {size}"]
         return ", ".join(parts + [text for text, used in options.items() if used])
@@ -111,6 +118,7 @@ def variants(base: Shape) -> dict[str, dict[str, dict[str, Any]]]:
             "sinks": {"sinks": True},
             "dropout": {"dropout": 0.1},
             "value-size": {"head_size": 192, "value_size": 128},
+            "prefixes": {"prefixes": True},
         },
         "corners": {
             "fp16": {"dtype": "float16"},
@@ -151,16 +159,36 @@ class Case:
         left, right = (self.shape.tokens if side < 0 else side for side in self.shape.window_size)
         return first.maximum(own - left), last.minimum(own + right + 1)
 
+    @cached_property
+    def tree(self) -> tuple[Tensor, Tensor]:
+        """The segments' offsets and their parents, for shared prefixes."""
+        lengths = self.offsets.diff()[:, None]
+        ends = self.offsets[:-1, None] + lengths * torch.arange(COMPLETIONS, 2 * COMPLETIONS + 1) // (2 * COMPLETIONS)
+        segments = torch.arange(ends.numel())
+        places = segments % (1 + COMPLETIONS)
+        return pad(ends.flatten(), (1, 0)).int(), torch.where(places == 0, -1, segments - places).int()
+
+    @cached_property
+    def until(self) -> Tensor:
+        """No query from here on sees each key."""
+        if not self.shape.prefixes:
+            return torch.full((self.shape.tokens,), self.shape.tokens, dtype=torch.int32)
+        offsets, parents = self.tree
+        return torch.where(parents < 0, self.shape.tokens, offsets[1:]).repeat_interleave(offsets.diff())
+
     def visible(self, queries: slice, keys: slice) -> Tensor:
         """A block of the mask, on the case's device."""
-        first, last = (ends[queries, None].to(self.shape.device) for ends in self.intervals)
-        columns = torch.arange(keys.start, keys.stop, device=self.shape.device)
-        return (first <= columns) & (columns < last)
+        device = self.shape.device
+        first, last = (ends[queries, None].to(device) for ends in self.intervals)
+        rows, columns = (torch.arange(self.shape.tokens, device=device)[span] for span in (queries, keys))
+        return (first <= columns) & (columns < last) & (rows[:, None] < self.until[keys].to(device))
 
     def flops(self) -> dict[str, float]:
         """Useful FLOPs: those of the visible query-key pairs."""
         first, last = self.intervals
-        forward = 2 * (self.shape.head_size + self.shape.value_size) * self.shape.heads * int((last - first).sum())
+        cut = (self.offsets[1:].repeat_interleave(self.offsets.diff()) - self.until).clamp(min=0)
+        pairs = int((last - first).sum() - cut.sum())
+        forward = 2 * (self.shape.head_size + self.shape.value_size) * self.shape.heads * pairs
         return {"forward": forward, "both": forward * (1 + BACKWARD_FLOPS)}
 
     def least_bytes(self) -> dict[str, int]:

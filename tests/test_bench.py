@@ -63,6 +63,8 @@ def test_h100_floor(name, milliseconds):
         ({"causal": False}, 25 + 1 + 1600 + 324),
         ({"window": 1}, 9 + 1 + 79 + 35),
         ({"window": 1, "causal": False}, 13 + 1 + 118 + 52),
+        # Prompts of 2, 0, 20 and 9 tokens, each with the pairs of its completions.
+        ({"prefixes": True}, (3 + 3 * 3) + 1 + (210 + 20 * 20 + 4 * 3 + 4 * 6) + (45 + 9 * 9 + 7 + 3)),
     ],
 )
 def test_flops_count_the_visible_pairs(changes, pairs):
@@ -76,6 +78,7 @@ def test_flops_count_the_visible_pairs(changes, pairs):
         ({"dtype": "float16", "causal": False, "strided": True}, SDPA),
         ({"window": 7, "causal": False}, SDPA),
         ({"window": 7, "value_size": 8, "dropout": 0.2}, SDPA),
+        ({"prefixes": True}, {"sdpa-loop", "sdpa-mask"}),
         ({"softcap": 2.0, "sinks": True}, {"eager-loop"}),
     ],
 )
@@ -88,11 +91,11 @@ def test_every_contender_is_right_or_says_why_it_cannot_run(changes, able):
         assert entries[name]["peak_bytes"] >= SHAPE.tokens * SHAPE.heads * (16 + 8) * 2
 
 
-@pytest.mark.parametrize("changes", [{}, {"window": 200}, {"causal": False}])
+@pytest.mark.parametrize("changes", [{}, {"window": 200}, {"causal": False}, {"prefixes": True}])
 def test_flex_block_mask_is_the_one_torch_builds(changes):
-    case = Case("", "", replace(SHAPE, tokens=900, **changes), (3, 125, 500, 272), None)
+    case = Case("", "", replace(SHAPE, tokens=1900, **changes), (3, 125, 1500, 272), None)
     ours = peers.flex_block_mask(case)
-    theirs = create_block_mask(ours.mask_mod, 1, 1, 900, 900, "cpu")
+    theirs = create_block_mask(ours.mask_mod, 1, 1, 1900, 1900, "cpu")
     for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
         assert torch.equal(getattr(ours, name), getattr(theirs, name))
 
@@ -167,6 +170,7 @@ def test_lengths_file_refuses_what_it_could_misread(tmp_path, line):
         ("--heads 7", "--key-heads (2) must divide --heads (7)"),
         ("--dropout 1", "--dropout must be"),
         ("--softcap nan", "--softcap must be"),
+        ("--prefixes --window 9", "--prefixes is"),
         ("--lengths 0", "hold no token"),
         ("--lengths 9000000", "--tokens"),
         ("--lengths-file missing.txt", "missing.txt"),
