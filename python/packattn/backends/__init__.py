@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from packattn import trees
-from packattn.backends import cpu, reference
+from packattn.backends import cpu, machine, reference
 from packattn.intervals import Documents
 from packattn.plan import empty_plan, empty_slots
 
@@ -22,6 +22,7 @@ _CPU = torch.device("cpu")
 @functools.cache
 def _gpu() -> ModuleType:
     """The GPU backend, imported on first use because only it needs Triton."""
+    machine.start_triton()
     return importlib.import_module("packattn.backends.gpu")
 
 

@@ -6,22 +6,15 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from torch.cuda import _DeviceGuard as DeviceGuard
 
 from packattn import _C
-from packattn.backends import cpu, native
+from packattn.backends import cpu, machine, native
 from packattn.intervals import Documents
 from packattn.plan import Cuts
 from packattn.problem import Gradients, Problem
-
-try:
-    import triton
-except ImportError as error:
-    raise ImportError(
-        "packattn needs Triton for GPU tensors: install the CUDA build of torch, which brings it"
-    ) from error
-
 from packattn.triton_kernels import attention, planner
 from packattn.triton_kernels.config import Variant
 
@@ -49,8 +42,9 @@ def _choose(device: int, *constants: Any) -> Kernels:
         "a head size is not a multiple of 8": variant.alignment == 1,
         "dropout is on": variant.dropout,
     }
+    not_cuda = machine.why_not_cuda(capability)
     forward = {
-        "this build has no CUDA": not hasattr(_C, "cuda_forward"),
+        not_cuda: bool(not_cuda),
         "a head size is over 256": variant.block > 256,
     }
     backward = {
