@@ -33,6 +33,13 @@ def test_a_wrong_kernel_fails_the_self_check(monkeypatch, capsys, factor):
     assert capsys.readouterr().out.count("FAILED") == 4
 
 
+def test_a_missing_tool_is_reported_in_one_line(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(command.backends, "choose", lambda query: command.machine.start_triton())
+    assert command.main(["--device", "cpu"]) == 1
+    assert "FAILED: packattn needs Triton" in capsys.readouterr().out
+
+
 def test_a_bad_head_size_is_named(capsys):
     with pytest.raises(SystemExit):
         command.main(["--head-size", "513"])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from packattn import _C, backends, varlen_attention
+from packattn.backends import machine
 from packattn.checks import MAX_HEAD_SIZE
 
 LENGTHS = (1, 0, 37, 150)
@@ -73,12 +74,17 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"--device {options.device}: torch sees no such device")
 
     print(versions())
-    print(f"Build: CPU kernels, {'and' if hasattr(_C, 'cuda_forward') else 'without'} CUDA kernels ({_C.__file__})")
+    cuda = f"and CUDA {machine.dotted(_C.cuda_version)}" if hasattr(_C, "cuda_forward") else "without CUDA"
+    print(f"Build: CPU kernels, {cuda} kernels ({_C.__file__})")
     torch.manual_seed(0)
     passed = []
     for device, name in chosen.items():
         print(f"\n{device} ({name}), head size {options.head_size}")
-        passed += [report(device, dtype, options.head_size) for dtype in LIMITS]
+        try:
+            passed += [report(device, dtype, options.head_size) for dtype in LIMITS]
+        except (ImportError, RuntimeError) as error:
+            print(f"  FAILED: {error}")
+            passed.append(False)
     return 0 if all(passed) else 1
 
 
