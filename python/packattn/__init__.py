@@ -5,12 +5,15 @@ from packattn.api import varlen_attention
 from packattn.flash import flash_attn_varlen_func
 from packattn.hf.batches import document_losses, pad_packed, pool_documents, position_ids_from_mask
 from packattn.hf.check import check_model
+from packattn.hf.prefixes import PrefixPack, pack_prefixes
 from packattn.ulysses import split_tokens, ulysses_attention
 
 __all__ = [
+    "PrefixPack",
     "check_model",
     "document_losses",
     "flash_attn_varlen_func",
+    "pack_prefixes",
     "packing",
     "pad_packed",
     "pool_documents",

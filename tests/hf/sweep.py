@@ -1,4 +1,4 @@
-"""Run a tiny model of every language-model type on a packed row, and write the tables of docs/models.md.
+"""Run a tiny model of every language-model type on a packed row and a tree, and write the tables of docs/models.md.
 
 python tests/hf/sweep.py --write docs/models.md
 python tests/hf/sweep.py llama bamba
@@ -18,6 +18,7 @@ from shrink import tiny_config
 from tqdm import tqdm
 from transformers.models.auto import modeling_auto
 
+import packattn
 from packattn.hf.limits import first_position
 
 CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -34,13 +35,17 @@ CAUSES = {
     "mask as a tensor": "It reads its mask as a tensor",
     "passed the tensor": "Its attention takes a tensor that packattn does not know",
     "did not ask": "It has no attention layer, or builds its own mask",
+    "both ways": "It attends both ways",
+    "in chunks": "It attends in chunks",
 }
 
 
 class Verdict(NamedTuple):
     packed: str
     padded: str
+    tree: str
     reason: str = ""
+    tree_reason: str = ""
 
 
 def describe(failure):
@@ -50,10 +55,28 @@ def describe(failure):
 
 def attempt(model, inputs, real, expected):
     try:
-        error = tiny.relative_error(model(**inputs)[0][real], expected)
+        output = model(**inputs)[0]
+        error = tiny.relative_error(torch.cat(real(output)) if callable(real) else output[real], expected)
     except Exception as failure:
         return describe(failure)
     return ("exact", "") if error < tiny.EXACT else ("wrong", f"differs by {error:.1e}")
+
+
+def judge_tree(config, auto):
+    """Whatever packattn makes of a tree, eager attention must not run it."""
+    if auto is transformers.AutoModelForCausalLM and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    sequences, eager = tiny.random_tree(), tiny.build(config, "eager", auto)
+    pack = packattn.pack_prefixes(sequences, length=64)
+    # Without a mask, Moshi's eager attention sees later tokens.
+    expected = torch.cat([tiny.alone(eager, [ids], attention_mask=torch.ones_like(ids)[None]) for ids in sequences])
+    with tiny.unwrapped(eager):
+        if attempt(tiny.build(config, "eager", auto), pack.inputs, pack.unpack, expected)[0] in ("exact", "wrong"):
+            return "wrong", "Eager attention takes the tree"
+    try:
+        return attempt(tiny.build(config, "packattn", auto), pack.inputs, pack.unpack, expected)
+    except Exception as failure:
+        return describe(failure)
 
 
 @torch.no_grad()
@@ -67,16 +90,16 @@ def judge(model_type, auto=None):
         with torch.device("meta"):
             size = auto.from_config(config, attn_implementation="eager").num_parameters()
         if size > MOST_PARAMETERS:
-            return Verdict("untested", "untested", f"{size:,} parameters")
+            return Verdict("untested", "untested", "untested", f"{size:,} parameters")
         eager = tiny.build(config, "eager", auto)
         expected, expected_padded = tiny.alone(eager, documents), eager(**padded)[0][real]
     except Exception as failure:
-        return Verdict("untested", "untested", describe(failure)[1])
+        return Verdict("untested", "untested", "untested", describe(failure)[1])
     try:
         model = tiny.build(config, "packattn", auto)
     except Exception as failure:
         outcome, reason = describe(failure)
-        return Verdict(outcome, outcome, reason)
+        return Verdict(outcome, outcome, judge_tree(config, auto)[0], reason)
 
     def run_packed(*left_out, start=0, **inputs):
         batch = tiny.pack(documents, return_flash_attn_kwargs=True, position_ids_start=start)
@@ -91,29 +114,36 @@ def judge(model_type, auto=None):
     if packed == "exact" and start:
         reason = f"Positions must start at {start}, and others are refused"
     unpacked = attempt(model, padded, real, expected_padded)
+    tree, tree_reason = judge_tree(config, auto)
     if unpacked[0] == "wrong" and tiny.relative_error(expected_padded, expected) >= tiny.EXACT:
-        return Verdict(packed, "untested", "Padding changes its result under eager attention too")
-    return Verdict(packed, unpacked[0], unpacked[1] or reason)
+        return Verdict(packed, "untested", tree, "Padding changes its result under eager attention too", tree_reason)
+    return Verdict(packed, unpacked[0], tree, unpacked[1] or reason, tree_reason)
 
 
 def note(verdict):
     if verdict.packed == "untested":
         return "No tiny model of it ran on text alone, even under eager attention"
-    return next((cause for words, cause in CAUSES.items() if words in verdict.reason), verdict.reason)
+    reasons = [verdict.reason, verdict.tree_reason] if verdict.packed == "exact" else [verdict.reason]
+    causes = (next((cause for words, cause in CAUSES.items() if words in text), text) for text in reasons)
+    return ". ".join(filter(None, causes))
 
 
 def table(title, verdicts):
     groups = defaultdict(list)
     for name, verdict in verdicts.items():
-        groups[verdict.packed, verdict.padded, note(verdict)].append(name)
-    counts = [(sum(verdict.packed == outcome for verdict in verdicts.values()), outcome) for outcome in OUTCOMES[::-1]]
-    summary = ", ".join(f"{count} {outcome}" for count, outcome in counts)
+        groups[(*verdict[:3], note(verdict))].append(name)
+
+    def summary(column):
+        found = [getattr(verdict, column.lower()) for verdict in verdicts.values()]
+        return f"{column}: {', '.join(f'{found.count(outcome)} {outcome}' for outcome in OUTCOMES[::-1])}."
+
     rows = [
-        f"| {packed} | {padded} | {text} | {', '.join(groups[packed, padded, text])} |"
-        for packed, padded, text in sorted(groups, key=lambda key: (-OUTCOMES.index(key[0]), *key[1:]))
+        f"| {' | '.join(key)} | {', '.join(groups[key])} |"
+        for key in sorted(groups, key=lambda key: (-OUTCOMES.index(key[0]), *key[1:]))
     ]
-    header = ["| Packed | Padded | Note | Model types |", "|---|---|---|---|"]
-    return "\n".join([f"## {title}", "", f"{len(verdicts)} types. Packed: {summary}.", "", *header, *rows])
+    header = ["| Packed | Padded | Tree | Note | Model types |", "|---|---|---|---|---|"]
+    counts = f"{len(verdicts)} types. {summary('Packed')} {summary('Tree')}"
+    return "\n".join([f"## {title}", "", counts, "", *header, *rows])
 
 
 def write(page, verdicts):
@@ -139,10 +169,11 @@ def main():
     verdicts = {}
     for name in tqdm(args.types or CAUSAL + MASKED, disable=None):
         verdicts[name] = verdict = judge(name)
-        tqdm.write(f"{name:28} packed {verdict.packed:8} padded {verdict.padded:8} {verdict.reason[:200]}")
+        outcomes = "packed {:8} padded {:8} tree {:8}".format(*verdict)
+        tqdm.write(f"{name:28} {outcomes} {(verdict.reason or verdict.tree_reason)[:200]}")
     if args.write:
         write(args.write, verdicts)
-    return int(any({"wrong", "crashed"} & {verdict.packed, verdict.padded} for verdict in verdicts.values()))
+    return int(any({"wrong", "crashed"} & {*verdict[:3]} for verdict in verdicts.values()))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ from tiny import (
     random_documents,
     relative_error,
     without,
-    write_into_config,
 )
 from transformers import (
     AttentionInterface,
@@ -375,14 +374,6 @@ def test_a_planned_mask_overrides_the_positions(use_cache):
     undivided = mask_of(model, without(batch, "position_ids"))
     expected = eager(**batch, attention_mask=torch.ones_like(batch["input_ids"])).logits
     assert_exact(model(**batch, attention_mask=undivided, use_cache=use_cache).logits, expected)
-
-
-def test_writing_the_name_into_the_config(monkeypatch):
-    model = build(tiny_config("llama"), "eager")
-    expected, batch = alone(model, DOCUMENTS), padded(DOCUMENTS, "left")
-    write_into_config(model, monkeypatch)
-    assert_exact(model(**pack(DOCUMENTS)).logits[0], expected)
-    assert_exact(model(**batch).logits[batch["attention_mask"] == 1], expected)
 
 
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 4), (False, None), (False, 4)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from shrink import tiny_config
-from tiny import OFFSETS, alone, assert_exact, build, pack, padded, pair, random_documents, without, write_into_config
+from tiny import OFFSETS, alone, assert_exact, build, pack, padded, pair, random_documents, without
 from transformers import (
     AutoModel,
     AutoModelForMaskedLM,
@@ -137,13 +137,6 @@ def test_keywords_that_attention_cannot_honour():
         model(**PACKED, sinks=torch.zeros(1, 4, 39))
     with refused("output_attentions"):
         model(**PACKED, output_attentions=True)
-
-
-def test_a_model_that_hides_its_inputs_must_select_packattn_properly(monkeypatch):
-    model = build(tiny_config("gpt_bigcode"), "eager")
-    write_into_config(model, monkeypatch)
-    with refused("is not told where documents start.*set_attn_implementation"):
-        model(**PACKED)
 
 
 def test_a_refusal_leaves_nothing_behind():

@@ -1,7 +1,9 @@
 """Tiny models, packed batches, and the right answer: eager attention on each document alone."""
 
 import copy
+from contextlib import contextmanager
 
+import pytest
 import torch
 from shrink import FIRST_TOKEN, VOCABULARY, tiny_config
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,17 +32,26 @@ def pair(model_type, auto=AutoModelForCausalLM, **changes):
     return build(config, "packattn", auto), build(config, "eager", auto)
 
 
-def write_into_config(model, monkeypatch):
-    """Choose packattn behind transformers' back, as in a process where no model of this class has selected it."""
-    model.config._attn_implementation = "packattn"
-    for cls in {type(module) for module in model.modules()}:
-        if hasattr(cls.forward, "packattn_scoped"):
-            monkeypatch.setattr(cls, "forward", cls.forward.__wrapped__)
+@contextmanager
+def unwrapped(model):
+    """As in a process where no model of this one's classes has selected packattn."""
+    with pytest.MonkeyPatch.context() as patch:
+        for cls in {base for module in model.modules() for base in type(module).__mro__}:
+            if hasattr(vars(cls).get("forward"), "packattn_scoped"):
+                patch.setattr(cls, "forward", cls.forward.__wrapped__)
+        yield
 
 
 def random_documents(lengths=LENGTHS, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(FIRST_TOKEN, VOCABULARY, (length,), generator=generator) for length in lengths]
+
+
+def random_tree(seed=0):
+    """Two trees, with forks three deep, a duplicate and a prefix. Windows end within segments and span several."""
+    trunk, left, twig, other, right, apart = random_documents((9, 4, 10, 2, 12, 5), seed)
+    paths = ([trunk, left, twig], [apart], [trunk, right], [trunk, left, other], [trunk[:3], apart], [trunk, right])
+    return [*map(torch.cat, paths), trunk[:6]]
 
 
 def pack(documents, **options):

@@ -2,6 +2,7 @@
 
 A forward pass takes three steps. `scope` finds the documents in the model's inputs. `mask` turns them and
 transformers' own mask into a plan, once for each layer type. `attention` runs every layer on that plan.
+`prefixes` packs sequences as a tree, which takes the same steps in place of documents.
 """
 
 import warnings
@@ -24,8 +25,8 @@ def register() -> None:
             stacklevel=2,
         )
         return
-    from packattn.hf import attention, scope
+    from packattn.hf import attention, hooks, scope
 
     transformers.AttentionInterface.register(scope.NAME, attention.attention_forward)
     transformers.AttentionMaskInterface.register(scope.NAME, scope.create_mask)
-    scope.install()
+    hooks.install()

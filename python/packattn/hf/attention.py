@@ -58,7 +58,11 @@ def attention_forward(
             return _attend_to_all(query, key, value, scaling, softcap, s_aux, dropout), None
         mask = _implied_mask(query, key, causal, window)
     elif isinstance(mask, PackattnMask) and mask.plan is None and not mask.layout.cross:
-        _check_told(module, keywords)
+        raise ValueError(
+            f"packattn: {type(module).__name__} was given a mask that was made out of packattn's sight, so it is not "
+            "told where documents start. Call the model itself, and if its forward was replaced, choose packattn "
+            "afterwards with model.set_attn_implementation"
+        )
     if isinstance(mask, PackattnMask):
         if (query.shape[2], key.shape[2]) != mask.shape[2:]:
             raise ValueError(
@@ -92,14 +96,6 @@ def _check_keywords(module: torch.nn.Module, output_attentions: bool | None, key
             )
 
 
-def _check_told(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
-    if "position_ids" not in keywords and keywords.get("cu_seq_lens_q") is None:
-        raise ValueError(
-            f"packattn: {type(module).__name__} is not told where documents start. Choose packattn with "
-            'attn_implementation="packattn" or model.set_attn_implementation, not by writing to the config'
-        )
-
-
 def _attend_to_all(
     query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float, sinks: Tensor | None, dropout: float
 ) -> Tensor:
@@ -125,7 +121,7 @@ def _implied_mask(query: Tensor, key: Tensor, causal: bool, window: int | None) 
 
 
 def _plan_from_keywords(module: Any, mask: PackattnMask, keywords: dict[str, Any]) -> PackattnMask:
-    """For layers that run outside a model that selected packattn. Each plans for itself."""
+    """For layers that are given no mask, or run outside a model. Each plans for itself."""
     marks = Marks.among(keywords)
     first, _, until, own = mask.spans[:4]
     real = None if until is None or mask.layout.cross else until[:, own] > 0

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from packattn.hf.documents import Marks, positions_within, refuse
+from packattn.hf.tree import TreeMask
 
 UNPACK = "Pad the batch instead, with one sequence a row"
 ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
@@ -51,6 +52,13 @@ def check_selection(model: PreTrainedModel) -> None:
             f"packattn: {type(model).__name__} computes attention itself, and would never call packattn. "
             'Load it with attn_implementation="sdpa" or "eager", and do not pack its rows'
         )
+
+
+def may_ignore_its_mask(model: PreTrainedModel) -> bool:
+    """Whether this is a text model that builds no mask through transformers, and so might run a tree as one text."""
+    modules = {sys.modules.get(base.__module__) for base in type(model).__mro__ if base not in PreTrainedModel.__mro__}
+    builders = (name for module in modules if module for name in vars(module) if name.startswith("create_"))
+    return "vocab_size" in vars(model.config) and not any(name.endswith("_mask") for name in builders)
 
 
 def check_config(config: PreTrainedConfig, position_ids: Tensor | None, starts: Tensor) -> None:
@@ -110,6 +118,37 @@ def check_call(
         refuse(
             starts, f"{name} needs [3, batch, length] position_ids for pictures: join each document's get_rope_index"
         )
+
+
+def check_tree(model: PreTrainedModel, inputs: Mapping[str, Any], shape: tuple[int, int], tree: TreeMask) -> None:
+    """What a tree rules out, beyond all that packed documents do."""
+    if shape != tree.positions.shape:
+        raise ValueError(
+            f"packattn: attention_mask is a tree of shape {list(tree.positions.shape)}, but {type(model).__name__} "
+            f"has tokens of shape {list(shape)}. Pass all of one pack's inputs"
+        )
+    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
+        raise ValueError(
+            f"packattn: {type(model).__name__} attends in chunks, so it cannot take a tree. Pack whole documents"
+        )
+    if inputs.get("labels") is not None:
+        raise ValueError(
+            "packattn: labels give each token one successor, and in a tree it may have several. "
+            "Leave them out, and compute the loss from pack.log_probs(logits)"
+        )
+    if given_cache(inputs) is not None or inputs.get("use_cache"):
+        raise ValueError(
+            "packattn: a cache holds one sequence a row, so a tree can neither fill nor continue one. "
+            "Leave out past_key_values and use_cache"
+        )
+    if isinstance(kept := inputs.get("logits_to_keep"), int) and kept:
+        raise ValueError(
+            f"packattn: logits_to_keep={kept} counts from the end of the row, which in a tree is one branch's. "
+            "Give pack_prefixes the prompt_lengths, and pass pack.logits_to_keep"
+        )
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"):
+        if inputs.get(name) is not None:
+            raise ValueError(f"packattn: a tree marks its own documents, so leave out {name}")
 
 
 def check_applied(model: PreTrainedModel, starts: Tensor | None, applied: Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """The mask object that travels from transformers' mask function to every layer of one type."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,11 @@ from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from packattn.api import plan_intervals
+from packattn.api import plan_intervals, plan_tree
 from packattn.hf.documents import document_begins, document_ends, refuse, same_document
+from packattn.hf.limits import UNPACK
+from packattn.hf.opaque import Opaque
+from packattn.hf.tree import TreeMask
 from packattn.plan import Plan
 
 
@@ -40,13 +43,11 @@ class Layout(NamedTuple):
     cross: bool = False
     """Whether the keys come from another sequence than the queries."""
     chunk: int | None = None
+    tree: bool = False
+    """Whether the plan is a tree's. The spans then only hold each token's position, as `own - begin`."""
 
 
-class MaskIsNotATensor(AttributeError, ValueError):
-    """An `AttributeError` too, so that `hasattr` works on a mask."""
-
-
-class PackattnMask:
+class PackattnMask(Opaque):
     """Not a tensor, so that a model which would bypass the backend fails, where with None it would see future tokens.
 
     `plan` is None until the documents are known. A mask with a plan is final: nothing cuts it again.
@@ -71,6 +72,7 @@ class PackattnMask:
             self._refuse()
         if not rows.start:
             return self
+        self._check_not_a_tree()
         first, last, until, own, begin, _, dense = self.spans
         kept = own[rows]
         spans = Spans(
@@ -103,7 +105,26 @@ class PackattnMask:
         spans = Spans(first, last, until, own, begin, cached, dense)
         return PackattnMask(spans, layout, plan_intervals(first, last, until, layout.key_tokens))
 
+    def along(self, tree: TreeMask, window: int | None) -> "PackattnMask":
+        """Plan a tree in place of this mask of its whole row, whose `window` counts a token and those before it."""
+        first, last, _, own, _, cached, dense = self.spans
+        tokens = tree.positions.shape[1]
+        if cached is not None or self.shape != (1, 1, tokens, tokens):
+            raise ValueError(f"packattn: this model attends over other tokens than its tree's {tokens}. {UNPACK}")
+        # Qwen2-MoE builds a mask that it does not use, with a window of 0.
+        reach = -1 if window is None else max(window - 1, 0)
+        low = torch.zeros_like(own) if window is None else (own - reach).clamp(min=0)
+        if dense is None:
+            differs = (first != low) | (last != own + 1)
+        else:
+            differs = dense != ((low[:, None] <= own) & (own <= own[:, None]))
+        refuse(differs, f"this model's mask is not plainly causal, so it cannot take a tree. {UNPACK}", wait=False)
+        plan = plan_tree(tree.cu_seqlens, tree.parents, tokens, reach, own.device)
+        spans = Spans(first, last, None, own, own - tree.positions.to(own.device))
+        return PackattnMask(spans, Layout(tokens, tree=True), plan)
+
     def to_dense(self) -> Tensor:
+        self._check_not_a_tree()
         first, last, until, *_, dense = self.spans
         if dense is not None:
             return dense
@@ -123,14 +144,9 @@ class PackattnMask:
 
         return PackattnMask(Spans(*move(self.spans)), self.layout, self.plan and Plan(*move(self.plan)))
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise MaskIsNotATensor(
-            "packattn: this model reads its attention mask as a tensor, and packattn builds none. "
-            'Load the model with attn_implementation="sdpa" or "eager"'
-        )
-
-    __getattr__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __and__ = __rand__ = _refuse
-    __or__ = __ror__ = __invert__ = __lt__ = __gt__ = _refuse
+    def _check_not_a_tree(self) -> None:
+        if self.layout.tree:
+            raise ValueError(f"packattn: this model's attention depends on a token's index in the row. {UNPACK}")
 
 
 def _check_continuation(cached: Tensor, starts: Tensor | None, position_ids: Tensor | None) -> None:

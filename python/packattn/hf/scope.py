@@ -2,7 +2,7 @@
 
 transformers drops the documents on the way: it ignores `position_ids` when there is a cache or a 2-D mask, never passes
 `cu_seq_lens_q` to a mask function, casts segment ids to booleans, and in some models passes positions to nothing. So
-the `forward` of each model class that selects packattn is wrapped. Other classes are not touched.
+the `forward` of each model class that selects packattn is wrapped. `hooks` applies the wrapper.
 """
 
 import functools
@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedModel
 
 from packattn.hf import documents, limits
 from packattn.hf.documents import Marks
 from packattn.hf.mask import PackattnMask, read_mask
+from packattn.hf.tree import AdmittedTree, TreeMask
 
 NAME = "packattn"
 
@@ -32,12 +33,16 @@ class Scope:
         self.marks = Marks.among(inputs)
         self.real: Tensor | None
         self.starts: Tensor | None
+        self.has_tree = _holds_tree(inputs.get("attention_mask"))
         if (
             outer is not None
-            and outer.shape == self.shape
+            and (outer.shape, outer.has_tree) == (self.shape, self.has_tree)
             and all(a is b for a, b in zip(outer.marks, self.marks, strict=True))
         ):
             self.real, self.starts = outer.real, outer.starts
+        elif self.has_tree:
+            # Any token may begin a branch, so whatever is refused at a document's start is refused.
+            self.real, self.starts = None, torch.ones(self.shape, dtype=torch.bool, device=tokens.device)
         else:
             self.real = self.starts = None
             if self.shape[1] > 1:
@@ -58,6 +63,8 @@ class Scope:
         if isinstance(mask, dict):
             return {layer_type: self.plan(value) for layer_type, value in mask.items()}
         if isinstance(mask, PackattnMask):
+            if self.has_tree and not mask.layout.tree and not mask.layout.cross:
+                raise ValueError(f"packattn: this model builds a mask without the tree it was given. {limits.UNPACK}")
             if not mask.layout.cross:
                 self.applied = self.starts
             if mask.plan is not None:
@@ -71,6 +78,12 @@ class Scope:
                 missed = self.starts & pad(documents.sees(mask, -1), (1, 0))
                 return documents.restrict(mask, documents.same_document(missed))
         return mask
+
+
+def _holds_tree(mask: Any) -> bool:
+    """Whether this is a tree, or the masks that an outer model has planned from one."""
+    masks = mask.values() if isinstance(mask, dict) else (mask,)
+    return any(isinstance(each, TreeMask) or (isinstance(each, PackattnMask) and each.layout.tree) for each in masks)
 
 
 def _own_mask(inputs: dict[str, Any], tokens: int) -> Tensor | None:
@@ -102,6 +115,18 @@ def create_mask(batch_size: int, q_length: int, attention_mask: Any = None, **ar
     if isinstance(attention_mask, PackattnMask):
         return attention_mask
     scope = _running.scope
+    if isinstance(attention_mask, TreeMask):
+        if "allow_is_bidirectional_skip" in arguments:
+            raise ValueError(
+                "packattn: this model attends both ways, so a prefix depends on what follows it and cannot be shared. "
+                "Pack whole documents instead"
+            )
+        window = arguments.get("local_size")
+        if window is None and arguments.get("use_vmap"):
+            # Gemma 3 passes its window as an overlay. If this is another overlay, the mask is refused.
+            window = getattr(arguments.get("config"), "sliding_window", None)
+        mask = read_mask(batch_size, q_length, **arguments).along(attention_mask, window)
+        return mask if scope is None else scope.plan(mask)
     if scope is None:
         return read_mask(batch_size, q_length, attention_mask=attention_mask, **arguments)
     if not scope.covers(arguments.get("config"), batch_size, q_length):
@@ -111,34 +136,14 @@ def create_mask(batch_size: int, q_length: int, attention_mask: Any = None, **ar
     )
 
 
-def install() -> None:
-    """Wrap two functions of transformers. Each behaves as before for a model that does not use packattn."""
-    select, find_packing = PreTrainedModel.get_correct_attn_implementation, masking_utils.find_packed_sequence_indices
-
-    @functools.wraps(select)
-    def select_and_wrap(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
-        """Every way to choose an attention implementation, at load time or later, passes through here."""
-        name = select(model, *args, **kwargs)
-        if name == NAME:
-            limits.check_selection(model)
-            parts = {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}
-            cls: Any
-            for cls in {base for part in parts for base in part.__mro__} - {torch.nn.Module}:
-                if "forward" in vars(cls) and not hasattr(cls.forward, "packattn_scoped"):
-                    cls.forward = _scoped(cls)
-        return name
-
-    def leave_packing_to_scope(position_ids: Tensor) -> Tensor | None:
-        """transformers' own search waits for the GPU, and what it finds can displace a picture's block in the mask."""
-        scope = _running.scope
-        if scope is None or position_ids.shape != scope.shape:
-            return find_packing(position_ids)
-        if scope.starts is not None:
-            scope.jumps = pad(position_ids.diff() != 1, (1, 0))
-        return None
-
-    PreTrainedModel.get_correct_attn_implementation = select_and_wrap  # type: ignore[method-assign, assignment]
-    masking_utils.find_packed_sequence_indices = leave_packing_to_scope
+def claims_packing(position_ids: Tensor) -> bool:
+    """Whether these are the running model's positions, so that transformers need not search them for documents."""
+    scope = _running.scope
+    if scope is None or position_ids.shape != scope.shape:
+        return False
+    if scope.starts is not None:
+        scope.jumps = pad(position_ids.diff() != 1, (1, 0))
+    return True
 
 
 @torch.compiler.assume_constant_result
@@ -156,14 +161,18 @@ def _is_checkpointing(model: PreTrainedModel) -> bool:
     return getattr(model, "gradient_checkpointing", False) and model.training
 
 
-def _scoped(cls: Any) -> Callable[..., Any]:
-    forward, traits = cls.forward, limits.Traits.of(cls)
+def scoped(cls: type, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` of this class, wrapped once."""
+    if hasattr(forward, "packattn_scoped"):
+        return forward
+    traits = limits.Traits.of(cls)
     parameters = inspect.signature(forward).parameters.values()
     names = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
 
     @functools.wraps(forward)
     def scoped_forward(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if model.config._attn_implementation != NAME:
+            refuse_trees(*args, *kwargs.values())
             return forward(model, *args, **kwargs)
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         outer, scope = _running.scope, None
@@ -176,6 +185,9 @@ def _scoped(cls: Any) -> Callable[..., Any]:
                     args = tuple(value if each == name else old for each, old in zip(names, args, strict=False))
                 else:
                     kwargs[name] = value
+        elif outer is None and all(mark is None for mark in Marks.among(inputs)._replace(attention_mask=None)):
+            # Pictures or sound, with nothing to say that they are packed.
+            scope = Scope(model, {}, torch.empty(0, 0), None)
         _running.scope = outer if scope is None else scope
         was_allowed = _allow_side_effects(True) if torch.compiler.is_compiling() and _is_checkpointing(model) else True
         try:
@@ -194,6 +206,12 @@ def _scoped(cls: Any) -> Callable[..., Any]:
     return scoped_forward
 
 
+def refuse_trees(*arguments: Any) -> None:
+    """For what runs under another backend."""
+    if any(isinstance(argument, TreeMask) for argument in arguments):
+        raise ValueError(TreeMask.refusal)
+
+
 def _complete(model: PreTrainedModel, inputs: dict[str, Any], scope: Scope, traits: limits.Traits) -> dict[str, Any]:
     """Refuse what this model would get wrong, and return the inputs to add or replace."""
     changes: dict[str, Any] = {}
@@ -201,7 +219,10 @@ def _complete(model: PreTrainedModel, inputs: dict[str, Any], scope: Scope, trai
         # transformers would turn the cache off too, but with a warning that breaks the graph.
         changes["use_cache"] = False
     mask = inputs.get("attention_mask")
-    if (planned := scope.plan(mask)) is not mask:
+    if isinstance(mask, TreeMask):
+        limits.check_tree(model, inputs, scope.shape, mask)
+        changes = _admit(model, mask, scope)
+    elif (planned := scope.plan(mask)) is not mask:
         changes["attention_mask"] = planned
     if scope.starts is None:
         return changes
@@ -211,4 +232,17 @@ def _complete(model: PreTrainedModel, inputs: dict[str, Any], scope: Scope, trai
             changes["position_ids"] = positions
             scope.marks = scope.marks._replace(position_ids=positions)
     limits.check_call(model, inputs, scope.marks.position_ids, scope.starts, traits)
+    return changes
+
+
+def _admit(model: PreTrainedModel, tree: TreeMask, scope: Scope) -> dict[str, Any]:
+    """The inputs with which a model runs a tree."""
+    changes: dict[str, Any] = {"use_cache": False}
+    if not isinstance(tree, AdmittedTree):
+        changes["attention_mask"] = AdmittedTree(tree.cu_seqlens, tree.parents, tree.positions)
+        positions = tree.positions if scope.marks.position_ids is None else scope.marks.position_ids
+        if first := limits.first_position(model):
+            positions = positions + first * (positions[..., :1] == 0)
+        changes["position_ids"] = positions
+        scope.marks = scope.marks._replace(position_ids=positions)
     return changes
