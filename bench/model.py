@@ -1,5 +1,6 @@
 """Time a whole training step of SmolLM2-135M under each way of batching the same documents.
 
+With `--workload prefixes` the documents are completions of one prompt, and packattn takes them as a tree.
 The weights are random, which costs the same and needs no network.
 """
 
@@ -8,8 +9,9 @@ import json
 import multiprocessing
 import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-import packattn  # noqa: F401  (registers the backend)
+import packattn
 import report
 from measure import describe, peak_memory, wall_time
+from packattn.hf.log_probs import pick_log_probs
 from ratios import OURS
 from workloads import WORKLOADS, draw_lengths
 
@@ -36,22 +39,33 @@ SMOLLM2: dict[str, Any] = {
     "use_cache": False,
 }
 LAYERS = 30
-IMPLEMENTATIONS = {OURS: OURS, "padded-sdpa": "sdpa", "packed-sdpa": "sdpa", "flex": "flex_attention"}
+IMPLEMENTATIONS = {"padded-sdpa": "sdpa", "packed-sdpa": "sdpa", "flex": "flex_attention"}
+PREFIXES = "prefixes"
+# The peer that only that workload has: packattn on every completion with its own copy of the prompt.
+UNSHARED = "packed-packattn"
 MODES = ("eager", "compiled")
 # How far one contender's gradient may lie from another's. Documents that see each other put it near 1.
 TOLERANCES = {"float32": 1e-2, "bfloat16": 1e-1}
 
 Entry = dict[str, Any]
+Loss = Callable[[Any], Tensor]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=TOLERANCES, help="bfloat16, the default on a GPU, is autocast")
     parser.add_argument("--out", type=Path, metavar="STEM", help="write STEM.json and STEM.md")
-    parser.add_argument("--peers", nargs="+", choices=list(IMPLEMENTATIONS)[1:], default=list(IMPLEMENTATIONS)[1:])
+    parser.add_argument("--peers", nargs="+", choices=[UNSHARED, *IMPLEMENTATIONS], help="the default is all")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="compiling takes minutes for each")
-    parser.add_argument("--workload", choices=WORKLOADS, default="short", help="the documents' lengths (default short)")
-    parser.add_argument("--tokens", type=int, default=4096, help="in a step (default 4096)")
+    parser.add_argument("--workload", choices=list(dict.fromkeys([*WORKLOADS, PREFIXES])), default="short")
+    parser.add_argument("--tokens", type=int, help="in a step (default 4096)")
+    parser.add_argument(
+        "--group",
+        nargs=3,
+        type=int,
+        metavar=("PROMPT", "COMPLETIONS", "LENGTH"),
+        help=f"the {PREFIXES} workload's sizes, in place of --tokens (default 1024 8 128)",
+    )
     parser.add_argument("--layers", type=int, default=LAYERS, help=f"fewer than {LAYERS} give a quick look")
     parser.add_argument("--rounds", type=int, default=3, help="timed steps of each contender (default 3)")
     parser.add_argument("--seed", type=int, default=0, help="of the documents")
@@ -73,6 +87,41 @@ def make_batches(name: str, args: argparse.Namespace) -> list[dict[str, Tensor]]
     return [{"input_ids": rows.clamp(min=0), "attention_mask": (rows >= 0).long(), "labels": rows} for rows in padded]
 
 
+def language_losses(name: str, args: argparse.Namespace) -> list[Loss]:
+    """The next-token loss, in parts that each have their own backward."""
+    batches = [{key: value.to(args.device) for key, value in batch.items()} for batch in make_batches(name, args)]
+    targets = sum((batch["labels"][:, 1:] != -100).sum() for batch in batches)
+    return [partial(lambda batch, model: model(**batch, num_items_in_batch=targets).loss, batch) for batch in batches]
+
+
+def policy_losses(name: str, args: argparse.Namespace) -> list[Loss]:
+    """GRPO's loss. Every contender computes only the completions' logits, and scores them with the same function."""
+    prompt, completions, length = args.group
+    generator = torch.Generator().manual_seed(args.seed)
+    rows = torch.randint(SMOLLM2["vocab_size"], (completions, prompt + length), generator=generator)
+    rows[:, :prompt] = rows[0, :prompt].clone()
+    advantages = torch.randn(completions, 1, generator=generator).to(args.device)
+
+    def tree_log_probs(model: Any) -> Tensor:
+        pack = packattn.pack_prefixes(rows, prompt_lengths=prompt).to(args.device)
+        return torch.stack(pack.log_probs(model(**pack.inputs, logits_to_keep=pack.logits_to_keep).logits))
+
+    ids = rows.to(args.device)
+    places = torch.arange(ids.numel(), device=args.device).view_as(ids)
+    kept, every = places[:, prompt - 1 : -1], places.flatten()[: completions * length]
+    inputs = {"input_ids": ids, "logits_to_keep": kept[0]}
+    if name != "padded-sdpa":
+        positions = places[0].repeat(completions)[None]
+        inputs = {"input_ids": ids.view(1, -1), "position_ids": positions, "logits_to_keep": kept.flatten()}
+
+    def whole_log_probs(model: Any) -> Tensor:
+        logits = model(**inputs).logits.flatten(0, 1)
+        return pick_log_probs(logits, every, every, ids[:, prompt:].flatten(), 1).view(completions, length)
+
+    log_probs = tree_log_probs if name == OURS else whole_log_probs
+    return [lambda model: -(advantages * log_probs(model)).mean()]
+
+
 def measure(name: str, mode: str, args: argparse.Namespace) -> tuple[Entry, list[float]]:
     """The contender's figures, and a part of its first gradient to check it by."""
     from transformers import AutoModelForCausalLM, LlamaConfig
@@ -80,16 +129,16 @@ def measure(name: str, mode: str, args: argparse.Namespace) -> tuple[Entry, list
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     torch.manual_seed(0)
     config = LlamaConfig(num_hidden_layers=args.layers, **SMOLLM2)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=IMPLEMENTATIONS[name]).to(args.device)
-    forward = torch.compile(model, fullgraph=name == OURS) if mode == "compiled" else model
+    implementation = IMPLEMENTATIONS.get(name, OURS)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=implementation).to(args.device)
+    forward = torch.compile(model, fullgraph=implementation == OURS) if mode == "compiled" else model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    batches = [{key: value.to(args.device) for key, value in batch.items()} for batch in make_batches(name, args)]
-    targets = sum((batch["labels"][:, 1:] != -100).sum() for batch in batches)
+    losses = (policy_losses if args.group else language_losses)(name, args)
 
     def accumulate() -> None:
-        for batch in batches:
+        for part in losses:
             with torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16"):
-                loss = forward(**batch, num_items_in_batch=targets).loss
+                loss = part(forward)
             loss.backward()
 
     def step() -> None:
@@ -148,20 +197,34 @@ def markdown(result: dict[str, Any]) -> str:
         }
         for entry in timed
     ]
-    title = (
-        "A training step of SmolLM2-135M's shape (depth {layers}, AdamW) on {tokens:,} tokens of {workload} "
-        "documents, {dtype}, on {hardware}.".format(**result)
-    )
+    data = "{tokens:,} tokens of {workload} documents".format(**result)
+    if result.get("group"):
+        data = "a prompt of {:,} tokens with {} completions of {:,}".format(*result["group"])
+    title = "A training step of SmolLM2-135M's shape (depth {layers}, AdamW) on {}, {dtype}, on {hardware}."
     failures = [
         "- {contender}, {mode}, has no result: {failed}".format(**entry)
         for entry in result["entries"]
         if "failed" in entry
     ]
-    return "\n".join([title, "", report.table(rows), "", *failures]).rstrip() + "\n"
+    return "\n".join([title.format(data, **result), "", report.table(rows), "", *failures]).rstrip() + "\n"
+
+
+def choose_workload(args: argparse.Namespace) -> None:
+    """Fill in the sizes and the peers. A group's tokens count the prompt once for each completion."""
+    if args.workload != PREFIXES:
+        if args.group or UNSHARED in (args.peers or ()):
+            raise SystemExit(f"--group and --peers {UNSHARED} need --workload {PREFIXES}")
+        args.tokens, args.peers = 4096 if args.tokens is None else args.tokens, args.peers or list(IMPLEMENTATIONS)
+        return
+    prompt, completions, length = args.group = args.group or [1024, 8, 128]
+    if args.tokens is not None or min(args.group) < 1:
+        raise SystemExit(f"--workload {PREFIXES} takes three sizes of 1 or more in --group, and no --tokens")
+    args.tokens, args.peers = completions * (prompt + length), args.peers or [UNSHARED, *IMPLEMENTATIONS]
 
 
 def run(args: argparse.Namespace) -> int:
     """Print the table, or as much of it as an interrupt leaves, and return the exit status."""
+    choose_workload(args)
     for flag, least in (("tokens", 2), ("layers", 1), ("rounds", 1), ("seed", 0)):
         if getattr(args, flag) < least:
             raise SystemExit(f"--{flag} must be at least {least}")
@@ -174,7 +237,7 @@ def run(args: argparse.Namespace) -> int:
 
     result = report.environment(args.device)
     result["versions"]["transformers"] = transformers.__version__
-    result |= {name: getattr(args, name) for name in ("dtype", "workload", "tokens", "layers", "seed")}
+    result |= {name: getattr(args, name) for name in ("dtype", "workload", "tokens", "group", "layers", "seed")}
     result["entries"] = []
     try:
         for entry in measure_all(args):

@@ -3,11 +3,9 @@
 With no arguments it trains SmolLM2-135M-Instruct on the docstrings of Python's standard library.
 """
 
-import argparse
 import ast
 import glob
 import itertools
-import math
 import random
 import sysconfig
 import time
@@ -17,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening
+from training import Training, make_parser, parse, positive
+from transformers import DataCollatorWithFlattening
 
 import packattn
 
@@ -103,86 +102,44 @@ def mean_loss(model: torch.nn.Module, batches: list[Batch]) -> float:
     return sum(float(model(**batch).loss) * count for batch, count in zip(batches, counts, strict=True)) / sum(counts)
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
-def make_parser() -> argparse.ArgumentParser:
-    gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
+def main(arguments: list[str] | None = None) -> None:
+    parser = make_parser(__doc__, steps=20, learning_rate=1e-4)
     parser.add_argument("--data", help="a Hub data set, or a UTF-8 .jsonl, .json, .csv, .tsv, .txt or .parquet file")
     parser.add_argument("--column", default="text", help="the field of --data that holds each document")
-    parser.add_argument("--tokens", type=positive, default=4096 if gpu else 512, help="in a pack")
-    parser.add_argument("--steps", type=positive, default=20, help="one pack each")
-    parser.add_argument("--learning-rate", type=float, default=1e-4, help="of AdamW")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu", help="cuda runs in bf16")
-    # On a few CPU cores, Inductor takes longer to compile than the whole default run.
-    parser.add_argument("--backend", default="inductor" if gpu else "aot_eager", help="of torch.compile")
-    parser.add_argument("--save", type=Path, help="a folder for the trained model")
-    return parser
-
-
-def main(arguments: list[str] | None = None) -> None:
-    parser = make_parser()
-    args = parser.parse_args(arguments)
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda: torch finds no GPU")
-    if args.tokens < 2 or not 0 < args.learning_rate < math.inf:
-        parser.error("--tokens must be at least 2, and --learning-rate positive")
-    if args.backend not in torch.compiler.list_backends(exclude_tags=()):
-        parser.error(f"--backend {args.backend}: torch.compile has no such backend")
-    if args.save and args.save.is_file():
-        parser.error(f"--save {args.save}: this is a file, not a folder")
+    parser.add_argument("--tokens", type=positive, default=4096 if torch.cuda.is_available() else 512, help="in a step")
+    args = parse(parser, arguments)
+    if args.tokens < 2:
+        parser.error("--tokens must be at least 2")
     try:
         texts = docstrings() if args.data is None else read_texts(args.data, args.column)
     except Exception as error:  # Each format's reader has its own exceptions, and datasets wraps them.
         parser.error(f"--data {args.data}: {error.__cause__ or error}")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="packattn", dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        parser.error(f"--model {args.model}: {error}")
-    model.to(args.device)
+    run = Training(parser, args)
+    model, tokenizer = run.model, run.tokenizer
 
     random.Random(0).shuffle(texts)
     packs = list(itertools.islice(fill_packs(tokenize(texts, tokenizer, args.tokens), args.tokens), args.steps + 1))
     if len(packs) < 2:
         parser.error(f"the {len(texts)} documents do not fill two packs of {args.tokens} tokens: lower --tokens")
     held_out, *training = (collate(pack, args.tokens, model.device) for pack in packs)
-    autocast = torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda")
 
-    with autocast:
+    with run.autocast:
         before = mean_loss(model, [held_out])
         alone = mean_loss(model, [collate([document], len(document), model.device) for document in packs[0]])
     print(f"Held-out loss of {len(packs[0])} documents: {before:.4f} packed, {alone:.4f} each alone")
 
-    # A graph break is an error under fullgraph, and so is a recompile after the first step.
-    compiled = torch.compile(model.train(), fullgraph=True, backend=args.backend)
-    optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, fused=True)
-    print(f"Compiling with {args.backend} in the first step", flush=True)
     for step, batch in zip(range(1, args.steps + 1), itertools.cycle(training)):
         start = time.perf_counter()
-        with torch.compiler.set_stance("default" if step == 1 else "fail_on_recompile"), autocast:
-            loss = compiled(**batch, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        loss = run.forward(**batch, use_cache=False).loss
+        run.update(loss)
         documents = int((batch["attention_mask"] & (batch["position_ids"] == 0)).sum())
         print(
             f"step {step:3}  {documents:3} documents  loss {loss:.4f}  {time.perf_counter() - start:.2f} s", flush=True
         )
 
-    with autocast:
+    with run.autocast:
         print(f"Held-out loss: {before:.4f} before, {mean_loss(model.eval(), [held_out]):.4f} after")
-    counters = torch._dynamo.utils.counters
-    print(f"Graphs compiled: {counters['stats']['unique_graphs']}. Graph breaks: {counters['graph_break'].total()}.")
-    if args.save:
-        model.save_pretrained(args.save)
-        tokenizer.save_pretrained(args.save)
+    run.finish()
 
 
 if __name__ == "__main__":

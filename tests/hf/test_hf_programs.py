@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,22 @@ def test_the_example_learns_in_one_graph(tiny_model, tmp_path):
     assert (tmp_path / "model.safetensors").is_file()
 
 
+def test_the_grpo_example_raises_its_reward_in_one_graph(tiny_model, tmp_path, monkeypatch, capsys, fresh_compiler):
+    grpo = load("examples", "grpo", monkeypatch)
+    # A model with random weights names no city.
+    monkeypatch.setattr(grpo, "reward", lambda answer, _: sum(map(str.isascii, answer.split())) / 4)
+    monkeypatch.setattr(grpo, "HOMES", dict(Ada="Rome", Ben="Oslo", Cleo="Lima"))
+    torch._dynamo.utils.counters.clear()
+    options = "--device cpu --backend eager --length 4 --steps 25 --learning-rate 0.02"
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    grpo.main(["--model", str(tmp_path), *options.split()])
+    output = capsys.readouterr().out
+    rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.25
+    assert "Graphs compiled: 1. Graph breaks: 0." in output
+
+
 @pytest.fixture
 def example(monkeypatch, tmp_path):
     monkeypatch.setattr(pytest.importorskip("datasets").config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -105,25 +122,32 @@ def test_the_example_names_what_is_wrong_with_a_file(example, tmp_path, capsys, 
 @pytest.mark.parametrize("name", sweep.CAUSAL[::4] + sweep.MASKED[::4])
 def test_a_sample_of_the_sweep(name):
     verdict = sweep.judge(name)
-    assert {verdict.packed, verdict.padded} <= {"exact", "refused", "untested"}, verdict.reason
+    assert {*verdict[:3]} <= {"exact", "refused", "untested"}, verdict
 
 
 def test_the_sweep_tells_its_outcomes_apart(monkeypatch):
-    assert [sweep.judge(name)[:2] for name in ("opt", "jamba")] == [("exact", "exact"), ("refused", "exact")]
+    assert [sweep.judge(name)[:3] for name in ("opt", "jamba")] == [("exact",) * 3, ("refused", "exact", "refused")]
     monkeypatch.setattr("packattn.hf.limits.check_config", lambda *_: None)
-    assert sweep.judge("jamba").packed == "wrong"
+    assert sweep.judge("jamba")[:3] == ("wrong", "exact", "wrong")
 
 
-def test_the_model_benchmark_gives_each_contender_the_same_step(monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("workload", "peers"),
+    [
+        ("--tokens 200", ["padded-sdpa", "packed-sdpa"]),
+        ("--workload prefixes --group 30 3 9", ["packed-packattn", "padded-sdpa", "packed-sdpa"]),
+    ],
+)
+def test_the_model_benchmark_gives_each_contender_the_same_step(workload, peers, monkeypatch, tmp_path, capsys):
     bench = load("bench", "model", monkeypatch)
     # In this process, which saves importing torch for each contender.
     monkeypatch.setattr(bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setitem(bench.SMOLLM2, "vocab_size", 64)
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
-    options = "--device cpu --layers 1 --tokens 200 --rounds 1 --modes eager --peers padded-sdpa packed-sdpa"
+    options = f"--device cpu --layers 1 {workload} --rounds 1 --modes eager --peers {' '.join(peers)}"
     assert bench.run(parser.parse_args([*options.split(), "--out", str(tmp_path / "step")])) == 0
     entries = json.loads((tmp_path / "step.json").read_text())["entries"]
-    assert [entry["contender"] for entry in entries] == ["packattn", "padded-sdpa", "packed-sdpa"]
+    assert [entry["contender"] for entry in entries] == ["packattn", *peers]
     assert all(entry["error"] < 1e-4 and entry["peak_bytes"] > 0 for entry in entries)
     assert capsys.readouterr().out == (tmp_path / "step.md").read_text()
