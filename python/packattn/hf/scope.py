@@ -188,9 +188,10 @@ def scoped(cls: type, forward: Callable[..., Any]) -> Callable[..., Any]:
         elif outer is None and all(mark is None for mark in Marks.among(inputs)._replace(attention_mask=None)):
             # Pictures or sound, with nothing to say that they are packed.
             scope = Scope(model, {}, torch.empty(0, 0), None)
-        _running.scope = outer if scope is None else scope
         was_allowed = _allow_side_effects(True) if torch.compiler.is_compiling() and _is_checkpointing(model) else True
         try:
+            # Within the try, so that it runs eagerly if the graph breaks: torch 2.16 loses a compiled write to it.
+            _running.scope = outer if scope is None else scope
             output = forward(model, *args, **kwargs)
         finally:
             _running.scope = outer
