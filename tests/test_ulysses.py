@@ -147,9 +147,16 @@ def test_compiled_whole_for_any_packing_and_length(backend, heads, key_heads):
 
 
 @on_two_ranks
-def test_split_tokens():
+def test_split_tokens_and_gather_tokens():
     expected = [[[1, 2]], [[3, -100]]][dist.get_rank()]
     assert split_tokens(torch.tensor([[1, 2, 3]]), dim=1, fill=-100).tolist() == expected
+    whole = torch.arange(30.0).view(2, 5, 3).requires_grad_()
+    gathered = packattn.gather_tokens(split_tokens(whole, dim=-2), 5, dim=-2)
+    assert torch.equal(gathered, whole)
+    gathered.backward(whole)
+    assert torch.equal(total(whole.grad) / 2, whole)
+    with pytest.raises(ValueError, match="tokens=7 does not split into 2 runs of 3"):
+        packattn.gather_tokens(split_tokens(whole, dim=1), 7, dim=1)
 
 
 @on_two_ranks

@@ -6,18 +6,21 @@ from packattn.flash import flash_attn_varlen_func
 from packattn.hf.batches import document_losses, pad_packed, pool_documents, position_ids_from_mask
 from packattn.hf.check import check_model
 from packattn.hf.prefixes import PrefixPack, pack_prefixes
-from packattn.ulysses import split_tokens, ulysses_attention
+from packattn.hf.split import split_batch
+from packattn.ulysses import gather_tokens, split_tokens, ulysses_attention
 
 __all__ = [
     "PrefixPack",
     "check_model",
     "document_losses",
     "flash_attn_varlen_func",
+    "gather_tokens",
     "pack_prefixes",
     "packing",
     "pad_packed",
     "pool_documents",
     "position_ids_from_mask",
+    "split_batch",
     "split_tokens",
     "ulysses_attention",
     "varlen_attention",

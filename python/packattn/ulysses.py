@@ -44,6 +44,24 @@ def split_tokens(tensor: Tensor, group: Group = None, dim: int = 0, fill: float 
     return pad(tensor, widths, value=fill).narrow(dim, group.rank() * length, length).clone()
 
 
+def gather_tokens(tensor: Tensor, tokens: int, group: Group = None, dim: int = 0) -> Tensor:
+    """The inverse of `split_tokens`: every rank gets all `tokens` of the pack. Their gradients are summed."""
+    group = process_group(group)
+    length = tensor.shape[dim]
+    if (tokens + group.size() - 1) // group.size() != length:
+        raise ValueError(f"packattn: tokens={tokens} does not split into {group.size()} runs of {length} along dim")
+    whole = _collect("all_gather_into_tensor", tensor.movedim(dim, 0), group.size(), group.group_name)
+    return whole[:tokens].movedim(0, dim)
+
+
+def _collect(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
+    """A functional collective, waited for at once: its lazy wrapper would keep attention off the plain path."""
+    # The import also registers the collectives' gradients.
+    from torch.distributed._functional_collectives import wait_tensor
+
+    return wait_tensor(getattr(torch.ops._c10d_functional, name)(tensor.contiguous(), *arguments))
+
+
 class Deal(NamedTuple):
     """How heads are dealt to ranks. Each key head is copied, and its query heads are shared out among the copies.
 
@@ -102,16 +120,11 @@ def _resize_groups(tensor: Tensor, groups: int, heads: int) -> Tensor:
 
 
 def _all_to_all(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    from torch.distributed import _functional_collectives as collectives
-
-    # Without the wrapper that waits on first use: its result is used at once, and a wrapper is no plain tensor.
     ones = [1] * group.size()
-    return collectives.wait_tensor(
-        torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), ones, ones, group.group_name)
-    )
+    return _collect("all_to_all_single", tensor, ones, ones, group.group_name)
 
 
-def _gather_tokens(dealt: Sequence[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
+def _to_heads(dealt: Sequence[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
     """Each `[B, t, ranks, h, D]` becomes `[B, ranks * t, h, D]`: views of one message, which the kernels read as is."""
     parts = [tensor.flatten(3).transpose(0, 2) for tensor in dealt]
     received = _all_to_all(torch.cat(parts, 3), group).flatten(0, 1).transpose(0, 1)
@@ -119,7 +132,7 @@ def _gather_tokens(dealt: Sequence[Tensor], group: "dist.ProcessGroup") -> list[
     return [part.unflatten(2, tensor.shape[3:]) for part, tensor in zip(parts, dealt, strict=True)]
 
 
-def _gather_heads(tensor: Tensor, deal: Deal, group: "dist.ProcessGroup") -> Tensor:
+def _to_tokens(tensor: Tensor, deal: Deal, group: "dist.ProcessGroup") -> Tensor:
     """`[B, ranks * t, h, D]` becomes `[B, t, H, D]`."""
     message = tensor.transpose(0, 1).unflatten(0, (deal.ranks, tensor.shape[1] // deal.ranks))
     return deal.collect_queries(_all_to_all(message, group).transpose(0, 2))
@@ -147,18 +160,18 @@ def attend(
     deal = Deal.best(group.size(), query.shape[2], key.shape[2])
     dealt = [deal.deal_queries(query), deal.deal_keys(key), deal.deal_keys(value)]
     if query.shape[1] == key.shape[1]:
-        query, key, value = _gather_tokens(dealt, group)
+        query, key, value = _to_heads(dealt, group)
     else:
-        query, key, value = _gather_tokens(dealt[:1], group) + _gather_tokens(dealt[1:], group)
+        query, key, value = _to_heads(dealt[:1], group) + _to_heads(dealt[1:], group)
     if sinks is not None:
         sinks = deal.deal_queries(sinks[:, None])[group.rank(), :, 0]
     if seed is not None:
         # Dropout adds a head's index to the seed.
         seed = seed + group.rank() * query.shape[0] * query.shape[2]
     out, lse = torch.ops.packattn.attend.default(query, key, value, sinks, seed, *plan, scale, softcap, dropout_p)
-    results = [_gather_heads(out, deal, group)]
+    results = [_to_tokens(out, deal, group)]
     if return_lse:
-        results.append(_gather_heads(lse.mT[..., None], deal, group)[..., 0].mT.contiguous())
+        results.append(_to_tokens(lse.mT[..., None], deal, group)[..., 0].mT.contiguous())
     return results
 
 

@@ -29,7 +29,7 @@ def shard(model, **options):
 
 
 def take_gradients(model):
-    parts = [parameter.grad for parameter in model.parameters()]
+    parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
     model.zero_grad()
     return torch.cat([(part.full_tensor() if isinstance(part, DTensor) else part).flatten() for part in parts])
 

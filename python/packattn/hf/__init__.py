@@ -3,6 +3,7 @@
 A forward pass takes three steps. `scope` finds the documents in the model's inputs. `mask` turns them and
 transformers' own mask into a plan, once for each layer type. `attention` runs every layer on that plan.
 `prefixes` packs sequences as a tree, which takes the same steps in place of documents.
+`split` gives a rank its run of a batch's tokens, and `across` takes the steps for such a run.
 """
 
 import warnings

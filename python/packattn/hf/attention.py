@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from packattn.api import attend, varlen_attention
-from packattn.hf import limits
+from packattn.hf import across, limits
 from packattn.hf.documents import Marks, find_starts, restrict
 from packattn.hf.mask import PackattnMask, read_mask
 
@@ -50,6 +50,8 @@ def attention_forward(
     """Attend over `[B, H, T, D]` tensors, and return `[B, Tq, H, Dv]` with no weights."""
     _check_keywords(module, output_attentions, keywords)
     mask, softcap = attention_mask, softcap or 0.0
+    if isinstance(mask, PackattnMask) and mask.layout.group is not None:
+        return across.attend(module, query, key, value, mask, position_bias, scaling, softcap, s_aux, dropout), None
     if mask is None:
         is_causal = keywords.get("is_causal")
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal

@@ -45,6 +45,8 @@ class Layout(NamedTuple):
     chunk: int | None = None
     tree: bool = False
     """Whether the plan is a tree's. The spans then only hold each token's position, as `own - begin`."""
+    group: Any = None
+    """The ranks across which the rows are split, if they are. The mask is still that of the whole rows."""
 
 
 class PackattnMask(Opaque):
@@ -215,6 +217,20 @@ def read_mask(
             last = last * real_queries
     layout = Layout(kv_length, kv_offset, cross, local_size if chunked else None)
     return PackattnMask(Spans(first, last, until, own, begin, cached, dense), layout)
+
+
+def read_tree(tree: TreeMask, batch_size: int, q_length: int, **arguments: Any) -> PackattnMask:
+    """Plan a tree, from the arguments of a transformers mask function."""
+    if "allow_is_bidirectional_skip" in arguments:
+        raise ValueError(
+            "packattn: this model attends both ways, so a prefix depends on what follows it and cannot be shared. "
+            "Pack whole documents instead"
+        )
+    window = arguments.get("local_size")
+    if window is None and arguments.get("use_vmap"):
+        # Gemma 3 passes its window as an overlay. If this is another overlay, the mask is refused.
+        window = getattr(arguments.get("config"), "sliding_window", None)
+    return read_mask(batch_size, q_length, **arguments).along(tree, window)
 
 
 def _has_cross_attention(config: PreTrainedConfig | None) -> bool:

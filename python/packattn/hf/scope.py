@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from packattn.hf import documents, limits
+from packattn.hf import across, documents, limits
 from packattn.hf.documents import Marks
-from packattn.hf.mask import PackattnMask, read_mask
+from packattn.hf.mask import PackattnMask, read_mask, read_tree
+from packattn.hf.split import SplitMask
 from packattn.hf.tree import AdmittedTree, TreeMask
 
 NAME = "packattn"
@@ -34,14 +35,15 @@ class Scope:
         self.real: Tensor | None
         self.starts: Tensor | None
         self.has_tree = _holds_tree(inputs.get("attention_mask"))
+        self.is_split = across.is_split(inputs.get("attention_mask"))
         if (
             outer is not None
-            and (outer.shape, outer.has_tree) == (self.shape, self.has_tree)
+            and (outer.shape, outer.has_tree, outer.is_split) == (self.shape, self.has_tree, self.is_split)
             and all(a is b for a, b in zip(outer.marks, self.marks, strict=True))
         ):
             self.real, self.starts = outer.real, outer.starts
-        elif self.has_tree:
-            # Any token may begin a branch, so whatever is refused at a document's start is refused.
+        elif self.has_tree or self.is_split:
+            # Any token may begin a branch or a rank's run, so whatever is refused at a document's start is refused.
             self.real, self.starts = None, torch.ones(self.shape, dtype=torch.bool, device=tokens.device)
         else:
             self.real = self.starts = None
@@ -65,6 +67,8 @@ class Scope:
         if isinstance(mask, PackattnMask):
             if self.has_tree and not mask.layout.tree and not mask.layout.cross:
                 raise ValueError(f"packattn: this model builds a mask without the tree it was given. {limits.UNPACK}")
+            if self.is_split and mask.layout.group is None:
+                raise ValueError(f"packattn: this model builds a mask without the one it was given, {across.UNSPLIT}")
             if not mask.layout.cross:
                 self.applied = self.starts
             if mask.plan is not None:
@@ -115,17 +119,10 @@ def create_mask(batch_size: int, q_length: int, attention_mask: Any = None, **ar
     if isinstance(attention_mask, PackattnMask):
         return attention_mask
     scope = _running.scope
+    if isinstance(attention_mask, across.AdmittedSplit) and scope is not None:
+        return scope.plan(across.plan(attention_mask, batch_size, q_length, **arguments))
     if isinstance(attention_mask, TreeMask):
-        if "allow_is_bidirectional_skip" in arguments:
-            raise ValueError(
-                "packattn: this model attends both ways, so a prefix depends on what follows it and cannot be shared. "
-                "Pack whole documents instead"
-            )
-        window = arguments.get("local_size")
-        if window is None and arguments.get("use_vmap"):
-            # Gemma 3 passes its window as an overlay. If this is another overlay, the mask is refused.
-            window = getattr(arguments.get("config"), "sliding_window", None)
-        mask = read_mask(batch_size, q_length, **arguments).along(attention_mask, window)
+        mask = read_tree(attention_mask, batch_size, q_length, **arguments)
         return mask if scope is None else scope.plan(mask)
     if scope is None:
         return read_mask(batch_size, q_length, attention_mask=attention_mask, **arguments)
@@ -209,8 +206,9 @@ def scoped(cls: type, forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def refuse_trees(*arguments: Any) -> None:
     """For what runs under another backend."""
-    if any(isinstance(argument, TreeMask) for argument in arguments):
-        raise ValueError(TreeMask.refusal)
+    for argument in arguments:
+        if isinstance(argument, TreeMask | SplitMask):
+            raise ValueError((TreeMask if isinstance(argument, TreeMask) else SplitMask).refusal)
 
 
 def _complete(model: PreTrainedModel, inputs: dict[str, Any], scope: Scope, traits: limits.Traits) -> dict[str, Any]:
@@ -220,6 +218,8 @@ def _complete(model: PreTrainedModel, inputs: dict[str, Any], scope: Scope, trai
         # transformers would turn the cache off too, but with a warning that breaks the graph.
         changes["use_cache"] = False
     mask = inputs.get("attention_mask")
+    if isinstance(mask, SplitMask) and scope.starts is not None:
+        return across.admit(model, inputs, mask, scope.starts, traits)
     if isinstance(mask, TreeMask):
         limits.check_tree(model, inputs, scope.shape, mask)
         changes = _admit(model, mask, scope)
