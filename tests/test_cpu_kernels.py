@@ -55,6 +55,12 @@ class TestEachBuild:
         lengths, key_lengths = [1, 1, 2, 3, 4, 5, 8, 9, 1, 3], [1, 127, 128, 129, 17, 33, 300, 40, 700, 2]
         assert_accurate(make_case(lengths, key_lengths, dtype=dtype, **options))
 
+    def test_a_wide_tree(self, dtype):
+        lengths = [70, 31, 32, 33, 150, 1, 64, 5, 140]
+        assert_accurate(
+            make_case(lengths, parents=[-1, *[0] * 5, 5, 5, 0], heads=4, key_heads=1, head_size=16, dtype=dtype)
+        )
+
     @pytest.mark.parametrize("keys", [500, 1100])
     @pytest.mark.parametrize("options", [{}, EXTRAS | {"softcap": 50.0}], ids=["plain", "extras"])
     def test_keys_and_values_with_an_offset_need_no_wider_bound(self, dtype, keys, options):
@@ -91,7 +97,7 @@ def test_every_thread_count_gives_the_same_bits(set_threads, config, lengths, wi
     case = build(config, "cpu", lengths, window_size=window_size)
     set_threads(1)
     expected = case.run()
-    for threads in (2, 3, 7):
+    for threads in (2, 3, 11):
         set_threads(threads)
         assert_same_bits(case.run(), expected)
 

@@ -26,7 +26,7 @@ def peak_bytes(device, work):
 
     # Each thread has scratch of its own, so their number must not be left to the machine.
     threads = torch.get_num_threads()
-    torch.set_num_threads(8)
+    torch.set_num_threads(64)
     Path("/proc/self/clear_refs").write_text("5")
     before = high_water_mark()
     try:

@@ -1,5 +1,7 @@
 #include "cpu/attention.h"
 
+#include <omp.h>
+
 #include <cfenv>
 #include <exception>
 
@@ -18,7 +20,7 @@ constexpr Kernel* kKernels[] = {run_portable};
 // The results are contiguous.
 void advise_results(const Attention& attention, const Gradients* gradients) {
   const Sizes& sizes = attention.sizes;
-  const size_t bytes = size_t(sizes.batch) * (attention.dtype == Dtype::kFloat32 ? 4 : 2);
+  const size_t bytes = size_t(sizes.batch) * element_bytes(attention.dtype);
   const size_t query_bytes = bytes * sizes.query_tokens * sizes.heads,
                key_bytes = bytes * sizes.key_tokens * sizes.key_heads;
   if (!gradients) return advise_huge_pages(attention.out.data, query_bytes * sizes.value_size);
@@ -37,14 +39,15 @@ void attend(const Attention& attention, const Gradients* gradients, InstructionS
     scratch.rewind();
     kKernels[int(instruction_set)](attention, gradients, schedule, scratch);
   };
-  if (!schedule.parallel()) return work();
+  if (schedule.workers() <= 1) return work();
 
   // torch.set_flush_denormal reaches the calling thread alone, and every thread must round alike.
   std::fenv_t callers;
   std::fegetenv(&callers);
   std::exception_ptr failure;
+  // A smaller team would make OpenMP end the other threads, and start them again for torch's next op.
 #pragma omp parallel num_threads(threads)
-  {
+  if (omp_get_thread_num() < schedule.workers()) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&callers);

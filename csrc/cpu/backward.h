@@ -90,8 +90,8 @@ class Backward {
     int32_t written = keys.begin;
     auto clear_up_to = [&](int32_t end) {
       for (; written < end; ++written) {
-        clear_row(tile_->key_row(gradients_.key, written), head_size_);
-        clear_row(tile_->key_row(gradients_.value, written), value_size_);
+        clear_row(tile_->key_rows(gradients_.key)(written), head_size_);
+        clear_row(tile_->key_rows(gradients_.value)(written), value_size_);
       }
     };
     run_chunks([&] {
@@ -150,7 +150,7 @@ class Backward {
     pack_left(keys, chunk.count, head_size_, keys_);
     if (chunk.first && !whole) average_keys(keys, chunk.real_count);
     if (kPack > 1) pack_right(keys, chunk.count, head_size_, right_keys_);
-    pack_left(tile_->list_keys(attention_.value), chunk.count, value_size_, values_);
+    if (!tile_->thin()) pack_left(tile_->list_keys(attention_.value), chunk.count, value_size_, values_);
     bool seen = false;
     for (int index = tile_->panel_count; index-- > 0;) {
       Panel& panel = tile_->panels[index];
@@ -167,36 +167,43 @@ class Backward {
   void start(const Panel& panel, State& state, bool whole) {
     const T* const* rows = tile_->list_queries(attention_.query, panel);
     pack_right(rows, panel.rows, head_size_, state.queries);
-    pack_transposed(rows, panel.rows, head_size_, state.transposed_queries);
+    if (!tile_->thin()) pack_transposed(rows, panel.rows, head_size_, state.transposed_queries);
     rows = tile_->list_queries(gradients_.out, panel);
     pack_right(rows, panel.rows, value_size_, state.grad_outs);
-    pack_transposed(rows, panel.rows, value_size_, state.transposed_grad_outs);
+    if (!tile_->thin()) pack_transposed(rows, panel.rows, value_size_, state.transposed_grad_outs);
     state.started = false;
+    const auto out = tile_->query_rows(attention_.out, panel);
+    const auto statistic = tile_->statistics(panel);
     for (int row = 0; row < panel.vectors * kLanes; ++row) {
       const bool blind = panel.blind(row);
-      state.lses[row] = blind ? kInfinity : attention_.lse[tile_->statistic(panel, row)];
+      state.lses[row] = blind ? kInfinity : attention_.lse[statistic(row)];
       state.sinks[row] = tile_->sink(panel, row);
       state.excesses[row] = state.masses[row] = 0;
       state.deltas[row] = blind ? 0 : -grad_lse(panel, row);
-      if (!blind && !whole) state.deltas[row] += dot(rows[row], tile_->query_row(attention_.out, panel, row));
+      if (!blind && !whole) state.deltas[row] += dot(rows[row], out(row));
     }
   }
 
   void differentiate(const Panel& panel, State& state, bool whole, bool keys_started) {
     // The scores must be the forward's to the bit, or the largest would not cancel against lse.
     if (tile_->thin()) {
-      tile_->score_thinly([&](int key, const Floats* rows) {
-        Floats square[kLanes] = {};
-        std::copy_n(rows, panel.rows, square);
-        transpose(square);
-        for (int i = 0; i < kLanes; ++i) store(scores_[key + i], square[i]);
-      });
+      auto transposed_into = [&](Matrix to) {
+        return [&panel, to](int key, const Floats* rows) {
+          Floats square[kLanes] = {};
+          std::copy_n(rows, panel.rows, square);
+          transpose(square);
+          for (int i = 0; i < kLanes; ++i) store(to[key + i], square[i]);
+        };
+      };
+      tile_->score_thinly(transposed_into(scores_));
+      tile_->multiply_thinly(gradients_.out, attention_.value, gradients_.value, value_size_, tile_->boost,
+                             transposed_into(grad_weights_));
     } else {
       multiply_pairs(panel, keys_, state.transposed_queries, head_size_, attention_.scale, scores_,
                      prefetcher_.pending);
+      multiply_pairs(panel, values_, state.transposed_grad_outs, value_size_, tile_->boost, grad_weights_,
+                     prefetcher_.pending);
     }
-    multiply_pairs(panel, values_, state.transposed_grad_outs, value_size_, tile_->boost, grad_weights_,
-                   prefetcher_.pending);
     const bool plain = !attention_.seed && attention_.softcap == 0;
     for (int vector = 0; vector < panel.vectors; ++vector) {
       tile_->cap(panel, vector, scores_, &slopes_);
@@ -316,26 +323,27 @@ class Backward {
   }
 
   void finish(const Panel& panel, const State& state) const {
+    const auto grad_query = tile_->query_rows(gradients_.query, panel);
+    const auto statistic = tile_->statistics(panel);
     for (int row = 0; row < panel.rows; ++row) {
-      T* grad_query = tile_->query_row(gradients_.query, panel, row);
-      float& delta = gradients_.delta[tile_->statistic(panel, row)];
+      float& delta = gradients_.delta[statistic(row)];
       if (panel.blind(row)) {
-        clear_row(grad_query, head_size_);
+        clear_row(grad_query(row), head_size_);
         delta = -grad_lse(panel, row);
       } else {
-        write_row(grad_query, state.grad_queries[row], head_size_, attention_.scale);
+        write_row(grad_query(row), state.grad_queries[row], head_size_, attention_.scale);
         delta = state.deltas[row];
       }
     }
   }
 
   void write_key(int32_t position, const float* grad_key, const float* grad_value) const {
-    write_row(tile_->key_row(gradients_.key, position), grad_key, head_size_, 1);
-    write_row(tile_->key_row(gradients_.value, position), grad_value, value_size_, 1);
+    write_row(tile_->key_rows(gradients_.key)(position), grad_key, head_size_, 1);
+    write_row(tile_->key_rows(gradients_.value)(position), grad_value, value_size_, 1);
   }
 
   float grad_lse(const Panel& panel, int row) const {
-    return gradients_.lse ? gradients_.lse[tile_->statistic(panel, row)] : 0;
+    return gradients_.lse ? gradients_.lse[tile_->statistics(panel)(row)] : 0;
   }
 
   float dot(const T* a, const T* b) const {

@@ -33,7 +33,7 @@ class Decode {
       for (int row = 0; row < panel.rows; ++row) weigh(tile.chunk, panel, row);
       add_values(tile);
     } while (!tile.chunk.last);
-    for (int row = 0; row < panel.rows; ++row) tile.write_result(panel, row, sums_[row], maxima_[row], totals_[row]);
+    tile.write_results(panel, sums_, maxima_, totals_);
   }
 
  private:

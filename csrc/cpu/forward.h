@@ -39,7 +39,7 @@ class Forward {
         if (chunk.first) start(panel, state);
         queue_prefetches(index, upcoming);
         if (panel.focus(chunk)) attend(panel, state);
-        if (chunk.last) finish(panel, state);
+        if (chunk.last) tile.write_results(panel, state.sums, state.maxima, state.totals);
       }
     } while (!chunk.last);
   }
@@ -124,11 +124,6 @@ class Forward {
     if (!state.started) return;
     for (int i = 0; i < std::min(kLanes, panel.rows - lane); ++i)
       scale_row(state.sums[lane + i], value_size_, decay[i]);
-  }
-
-  void finish(const Panel& panel, const State& state) const {
-    for (int row = 0; row < panel.rows; ++row)
-      tile_->write_result(panel, row, state.sums[row], state.maxima[row], state.totals[row]);
   }
 
   const Attention& attention_;

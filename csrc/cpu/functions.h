@@ -31,6 +31,16 @@ inline Floats exp(Floats x) {
   return parts.power * parts.excess + parts.power;
 }
 
+// For x of 2^-126 or more. NaN stays NaN, and the logarithm of 1 is exactly 0.
+inline Floats log(Floats x) {
+  // x = 2^power * m, with m between the roots of 1/2 and of 2. Then log(m) = 2 atanh(s), whose series is short.
+  constexpr uint32_t kRootOfHalf = std::bit_cast<uint32_t>(0.70710678f);
+  const Ints power = Ints(Bits(x) - kRootOfHalf) >> 23;
+  const Floats m = Floats(Bits(x) - (Bits(power) << 23)), s = (m - 1) / (m + 1), square = s * s;
+  const Floats rest = s * square * (2.f / 3 + square * (2.f / 5 + square * (2.f / 7 + square * (2.f / 9))));
+  return x == x ? __builtin_convertvector(power, Floats) * 0.693147181f + (2 * s + rest) : x;
+}
+
 // Goes through exp(x) - 1, which keeps its relative accuracy near 0: a large softcap multiplies the error.
 inline Floats tanh(Floats x) {
   const Bits sign = Bits(x) & 0x80000000;

@@ -79,17 +79,19 @@ inline void scale_row(float* row, int size, float factor) {
 
 constexpr int kThinRows = kLanes / 2;
 
-// result[j][i] = factor * (few[j] . many[i]) for kLanes of the many, with no packing. Meanwhile it requests as many
-// rows from each of `soon` and `later`.
+// result[j][i] = factor * (few[j] . many[i]) for up to kLanes of the many, with no packing. Meanwhile it requests as
+// many rows from each of `soon` and `later`.
 template <class T>
-[[gnu::noinline]] void multiply_unpacked(const T* const* few, int count, const T* const* many, const T* const* soon,
-                                         const T* const* later, int size, float factor, Floats* result) {
+[[gnu::noinline]] void multiply_unpacked(const T* const* few, int count, const T* const* many, int width,
+                                         const T* const* soon, const T* const* later, int size, float factor,
+                                         Floats* result) {
   constexpr int kTogether = 4;
   Floats sums[kThinRows][kLanes];
   for (int start = 0; start < kLanes; start += kTogether) {
+    const int needed = start < width ? size : 0;
     for (int j = 0; j < count; ++j) {
       Floats parts[kTogether] = {};
-      for (int at = 0; at < size; at += kLanes * kPack) {
+      for (int at = 0; at < needed; at += kLanes * kPack) {
         const Floats words = read_words(few[j] + at, size - at);
 #pragma GCC unroll 4
         for (int i = 0; i < kTogether; ++i) {

@@ -7,7 +7,6 @@
 namespace packattn::cpu::PACKATTN_ISA {
 
 constexpr int kPanelRows = 64, kPanelVectors = kPanelRows / kLanes, kPanels = kTileRows / kPanelRows;
-constexpr int kMaxChunkKeys = 512;
 
 constexpr Span kNoSpan = {INT32_MAX, 0};
 inline Span hull(Span a, Span b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
@@ -23,6 +22,7 @@ inline Ints sees(auto first, auto last, auto token, auto position, auto until) {
 struct Chunk {
   // Keys that nothing sees follow the real ones to the end of a vector. `count` is even: keys are taken in pairs.
   int real_count, count;
+  int uncut;  // `until` hides none of the first so many keys from any of the tile's rows
   bool first, last;
   int32_t positions[kMaxChunkKeys];
   int32_t untils[kMaxChunkKeys];

@@ -2,6 +2,7 @@
 // so the kernels queue the rows that they will need next, and their inner loops request them a little at a time.
 #pragma once
 
+#include "cpu/vector.h"
 #include "params.h"
 
 namespace packattn::cpu::PACKATTN_ISA {
@@ -13,11 +14,11 @@ namespace packattn::cpu::PACKATTN_ISA {
 // The part of the queue that is still to be requested. Loops keep a copy in registers.
 struct Pending {
   static constexpr int kPieceBytes = 128;
-  const char *const *next, *const *end;
+  const uintptr_t *next, *end;
 
   [[gnu::always_inline]] void request_piece() {
     if (next == end) return;
-    const char* piece = *next++;
+    const auto piece = reinterpret_cast<const char*>(*next++);
     for (int at = 0; at < kPieceBytes; at += 64) prefetch(piece + at);
   }
 };
@@ -36,20 +37,27 @@ class Prefetcher {
   // Queues row(index) for each index below `count`, as far as there is room.
   template <class Row>
   void add(int count, int size, Row row) {
-    int used = int(pending.end - pieces_);
+    uintptr_t* to = pieces_ + (pending.end - pieces_);
     const int pieces = (size * int(sizeof *row(0)) + Pending::kPieceBytes - 1) / Pending::kPieceBytes;
-    for (int index = 0; index < count && used + pieces <= room_; ++index) {
-      const char* start = reinterpret_cast<const char*>(row(index));
+    const auto room = int(pieces_ + room_ - to);
+    if (count * pieces > room) count = room / pieces;
+    for (int index = 0; index < count; ++index, to += pieces) {
+      Addresses next = kSteps + reinterpret_cast<uintptr_t>(row(index));
 #pragma GCC unroll 1
-      for (int piece = 0; piece < pieces; ++piece) pieces_[used++] = start + piece * Pending::kPieceBytes;
+      for (int piece = 0; piece < pieces; piece += kRun, next += kRun * Pending::kPieceBytes) store(to + piece, next);
     }
-    pending.end = pieces_ + used;
+    pending.end = to;
   }
 
  private:
   static constexpr int kCapacity = 384 * 1024 / Pending::kPieceBytes;
+  // A row's pieces are written a few at a time, and the next row's overwrite those that are too many.
+  static constexpr int kRun = 4;
+  using Addresses = uintptr_t __attribute__((vector_size(kRun * sizeof(uintptr_t))));
+  static constexpr Addresses kSteps = Addresses{0, 1, 2, 3} * Pending::kPieceBytes;
+
   const int room_;
-  const char* pieces_[kCapacity];
+  uintptr_t pieces_[kCapacity + kRun];
 };
 
 }  // namespace packattn::cpu::PACKATTN_ISA

@@ -3,13 +3,16 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <functional>
 #include <thread>
 
 namespace packattn::cpu {
 namespace {
 
-// In multiply-adds of one product: about ten microseconds of a forward.
-constexpr double kParallelCost = 250e3;
+// Costs are in multiply-adds of one product. These are about ten microseconds of a forward, and a fifth of one.
+constexpr double kParallelCost = 500e3, kTaskCost = 5e3;
+// So many threads may work on a pack however small it is.
+constexpr int kFreeWorkers = 8;
 
 int64_t count_rows(const Sizes& sizes, const Slot& document) {
   return int64_t{document.queries.size()} * (sizes.heads / sizes.key_heads);
@@ -20,7 +23,8 @@ double estimate_cost(const Attention& attention, const Slot& document) {
   const Sizes& sizes = attention.sizes;
   const Span* spans = attention.plan.queries + int64_t{document.batch} * sizes.query_tokens + document.queries.begin;
   const int32_t typical_keys = document.queries.size() ? spans[document.queries.size() / 2].size() : 0;
-  return (count_rows(sizes, document) * (typical_keys + 8.0) + 8.0 * document.keys.size()) * sizes.head_size;
+  const double scores = count_rows(sizes, document) * (typical_keys + 8.0) + 8.0 * document.keys.size();
+  return kTaskCost + scores * sizes.head_size;
 }
 
 }  // namespace
@@ -53,69 +57,130 @@ void Relay::pass(int32_t key) {
 
 Schedule::Schedule(const Attention& attention, bool backward, int threads)
     : key_heads_(attention.sizes.key_heads), sum_size_(attention.sizes.head_size + attention.sizes.value_size) {
+  list_jobs(attention, backward);
+  workers_ = total_cost_ * (backward ? 2.5 : 1) > kParallelCost ? threads : 1;
+  order_jobs();
+  if (backward) split_backward();
+  if (workers_ > kFreeWorkers) workers_ = std::clamp(count_affordable(attention), kFreeWorkers, workers_);
+  cut_batches();
+  workers_ = std::min(workers_, int(cuts_.size()) - 1);
+}
+
+// Lists the documents as they lie in memory. The plan has them in that order within each class.
+void Schedule::list_jobs(const Attention& attention, bool backward) {
   const Plan& plan = attention.plan;
-  const int32_t slots = plan.class_ends[kClasses - 1];
-  double total_cost = 0;
-  for (int32_t slot = 0; slot < slots; slot += plan.slots[slot].slot_count)
-    total_cost += estimate_cost(attention, plan.slots[slot]) * key_heads_;
-
-  // Sharing a document among threads changes who adds each tile's part, and not the order, so it may depend on them.
-  auto is_shared = [&](const Task& task) {
-    const bool heavy = threads > 1 && estimate_cost(attention, *task.document) * threads * 8 > total_cost;
-    return backward && task.tile_count > 1 && (heavy || task.document->keys.size() > kUnsharedKeys);
-  };
-  auto count_sums = [&](const Task& task) { return size_t(task.document->keys.size()) * sum_size_ * key_heads_; };
-
-  size_t relays = 0, sums = 0;
-  for (int32_t slot = 0; slot < slots; slot += plan.slots[slot].slot_count) {
-    const Slot& document = plan.slots[slot];
-    const auto tiles = int32_t((count_rows(attention.sizes, document) + kTileRows - 1) / kTileRows);
-    const Task whole{&document, slot < plan.class_ends[0], 0, {0, tiles}, tiles, nullptr, nullptr};
-    const bool shared = is_shared(whole);
-    if (backward && !shared) {
-      tasks_.push_back(whole);
-      continue;
+  auto place = [](const Job& job) { return std::pair(job.document->batch, job.document->queries.begin); };
+  jobs_.reserve(plan.class_ends[kClasses - 1]);
+  for (int32_t size_class = 0, slot = 0; size_class < kClasses; ++size_class) {
+    const size_t earlier = jobs_.size();
+    for (; slot < plan.class_ends[size_class]; slot += plan.slots[slot].slot_count) {
+      const Slot& document = plan.slots[slot];
+      const auto tiles = int32_t((count_rows(attention.sizes, document) + kTileRows - 1) / kTileRows);
+      if (tiles == 0 && !backward) continue;
+      jobs_.push_back({&document, estimate_cost(attention, document), tiles, size_class == 0, !backward});
+      total_cost_ += jobs_.back().cost * key_heads_;
     }
-    for (int32_t tile = tiles; tile-- > 0;) tasks_.emplace_back(whole).tiles = {tile, tile + 1};
-    if (!shared) continue;
-    relays += size_t(tiles) * key_heads_;
-    sums += count_sums(whole);
-    if (threads > 1) early_begin_ = tasks_.size() * key_heads_;
+    std::ranges::inplace_merge(jobs_, jobs_.begin() + earlier, {}, place);
   }
-  const size_t tickets = tasks_.size() * key_heads_;
-  parallel_ = threads > 1 && tickets > 1 && total_cost * (backward ? 2.5 : 1) > kParallelCost;
-  early_end_ = parallel_ ? tickets - std::min<size_t>(tickets, 4 * threads) : tickets;
+}
+
+// Moves to the front, heaviest first, the documents that would leave threads idle if they came last.
+void Schedule::order_jobs() {
+  if (workers_ == 1 || jobs_.size() == 1) return;
+  auto heavy = [&](const Job& job) { return job.cost * workers_ * 32 > total_cost_; };
+  const auto light = std::ranges::stable_partition(jobs_, heavy);
+  std::ranges::sort(jobs_.begin(), light.begin(), std::greater(), &Job::cost);
+}
+
+// A document is split if too little follows it to keep the other threads busy meanwhile. That changes who adds each
+// tile's part, and not the order, so it may depend on the threads.
+void Schedule::split_backward() {
+  size_t relays = 0, sums = 0;
+  double later_cost = total_cost_;
+  for (Job& job : jobs_) {
+    later_cost -= job.cost * key_heads_;
+    const bool heavy = workers_ > 1 && 2 * job.cost * (workers_ - 1) > later_cost;
+    job.split = job.tile_count > 1 && (heavy || job.document->keys.size() > kUnsharedKeys);
+    if (job.split) relays += count_tasks(job), sums += count_sums(job) * key_heads_;
+  }
   if (relays == 0) return;
 
   relays_.reset(new Relay[relays]);
   key_sums_.reset(new float[sums]);
   advise_huge_pages(key_sums_.get(), sums * sizeof(float));
-  Relay* relay = relays_.get();
-  float* key_sums = key_sums_.get();
-  for (Task& task : tasks_) {
-    if (task.tiles.size() == task.tile_count) continue;
-    task.relay = relay;
-    task.key_sums = key_sums;
-    for (int32_t head = 0; head < key_heads_; ++head, ++relay)
-      if (task.tiles.end < task.tile_count) relay->previous = relay - key_heads_;
-    if (task.tiles.begin == 0) key_sums += count_sums(task);
+  relays = sums = 0;
+  for (Job& job : jobs_) {
+    if (!job.split) continue;
+    job.relays = &relays_[relays];
+    job.key_sums = key_sums_.get() + sums;
+    for (int32_t index = key_heads_; index < count_tasks(job); ++index)
+      job.relays[index].previous = &job.relays[index - key_heads_];
+    relays += count_tasks(job), sums += count_sums(job) * key_heads_;
   }
 }
 
-bool Schedule::may_claim_early() const {
-  const size_t ticket = claimed_.load(std::memory_order_relaxed);
-  return early_begin_ <= ticket && ticket < early_end_;
+// How many threads' scratch the promise of linear memory has room for: as much as the tensors and their gradients
+// take, less the sums of split documents. A thread touches only the part of its scratch that the documents need.
+int Schedule::count_affordable(const Attention& attention) const {
+  const Sizes& sizes = attention.sizes;
+  const double all_rows = double(sizes.query_tokens) * sizes.heads + double(sizes.key_tokens) * key_heads_;
+  double room = 2 * all_rows * sizes.batch * sum_size_ * element_bytes(attention.dtype) / sizeof(float);
+  int64_t rows = 0, keys = 0, summed_keys = 0;
+  for (const Job& job : jobs_) {
+    rows = std::max(rows, std::min<int64_t>(count_rows(sizes, *job.document), kTileRows));
+    keys = std::max<int64_t>(keys, std::min(job.document->keys.size(), kMaxChunkKeys));
+    if (job.relays) room -= count_sums(job) * key_heads_;
+    if (!job.split && job.tile_count > 1) summed_keys = std::max<int64_t>(summed_keys, job.document->keys.size());
+  }
+  // Matrices pad their rows, and a key also has up to five rows of scores. The last term is the stack.
+  const int64_t floats = (3 * rows + 2 * keys + summed_keys) * (sum_size_ + 64) + keys * 400 + 32 * 1024;
+  return int(std::clamp<double>(room / floats, 0, workers_));
 }
 
-bool Schedule::claim(Task& task) {
-  const size_t ticket = claimed_.fetch_add(1, std::memory_order_relaxed);
-  if (ticket >= tasks_.size() * key_heads_) return false;
-  task = tasks_[ticket / key_heads_];
-  task.key_head = int32_t(ticket % key_heads_);
-  if (task.relay) {
-    task.relay += task.key_head;
-    task.key_sums += size_t(task.key_head) * task.document->keys.size() * sum_size_;
+// Each batch is a fraction of what is left, so that the threads end together. A task that may wait is one by itself.
+void Schedule::cut_batches() {
+  const auto job_count = int32_t(jobs_.size());
+  if (workers_ == 1) {
+    cuts_ = {{0, 0}, {job_count, 0}};
+    return;
   }
+  double left = total_cost_, room = 0;
+  for (int32_t number = 0; number < job_count; ++number) {
+    const Job& job = jobs_[number];
+    const int32_t tasks = count_tasks(job);
+    const double cost = job.cost * key_heads_ / tasks;
+    for (int32_t index = 0; index < tasks;) {
+      if (job.relays || room < cost) {
+        cuts_.push_back({number, index});
+        room = job.relays ? 0 : std::max(left / (3 * workers_), kParallelCost / 4);
+      }
+      const auto count = int32_t(std::clamp<double>(room / cost, 1, tasks - index));
+      index += count, room -= count * cost, left -= count * cost;
+    }
+  }
+  cuts_.push_back({job_count, 0});
+}
+
+bool Schedule::claim(Batch& batch) {
+  const size_t index = claimed_.fetch_add(1, std::memory_order_relaxed);
+  if (index + 1 >= cuts_.size()) return false;
+  batch = {cuts_[index], cuts_[index + 1]};
+  return true;
+}
+
+bool Schedule::take(Batch& batch, Task& task) const {
+  if (batch.next == batch.end) return false;
+  const auto [number, index] = batch.next;
+  const Job& job = jobs_[number];
+  batch.next = index + 1 < count_tasks(job) ? Ticket{number, index + 1} : Ticket{number + 1, 0};
+  task = {job.document, job.irregular, index, {0, job.tile_count}, job.tile_count, nullptr, nullptr};
+  if (!job.split || job.tile_count == 1) return true;
+
+  // Tiles that relay take turns with other heads' and so seldom wait. Others stay with a head while it is in cache.
+  task.key_head = job.relays ? index % key_heads_ : index / job.tile_count;
+  task.tiles.end -= job.relays ? index / key_heads_ : index % job.tile_count;
+  task.tiles.begin = task.tiles.end - 1;
+  if (job.relays) task.relay = job.relays + index, task.key_sums = job.key_sums + task.key_head * count_sums(job);
   return true;
 }
 

@@ -14,8 +14,12 @@
 namespace packattn::cpu {
 
 constexpr int kTileRows = 256;
+// The most keys that a tile holds at once.
+constexpr int kMaxChunkKeys = 512;
 // A document whose backward is one task has at most this many keys, unless it is also one tile.
 constexpr int kUnsharedKeys = 1024;
+
+constexpr size_t element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 // Asks Linux for huge pages in memory that is about to be written whole, as NumPy does for its large arrays. malloc
 // often hands out fresh memory, and on short documents its page faults would take longer than the attention.
@@ -58,20 +62,50 @@ struct Task {
 
 class Schedule {
  public:
+  // A task's place in the order of all tasks.
+  struct Ticket {
+    int32_t job, index;
+    bool operator==(const Ticket&) const = default;
+  };
+  // Tasks that one thread runs in a row. They are neighbours in memory, so threads seldom share a line or a page.
+  struct Batch {
+    Ticket next, end;
+  };
+
   Schedule(const Attention& attention, bool backward, int threads);
 
-  // Whether there is enough work to pay for waking other threads.
-  bool parallel() const { return parallel_; }
-  // Tasks are claimed in order, and wait only for earlier ones, so no number of threads can deadlock.
-  bool claim(Task& task);
-  // Whether a busy thread may claim its next task already: no other would wait for that task, or go without work.
-  bool may_claim_early() const;
+  // How many threads should claim batches.
+  int workers() const { return workers_; }
+  // Batches are claimed in order, and wait only for earlier ones, so no number of threads can deadlock.
+  bool claim(Batch& batch);
+  // Takes the batch's next task, if it has one.
+  bool take(Batch& batch, Task& task) const;
 
  private:
-  int32_t key_heads_, sum_size_;
-  bool parallel_;
-  size_t early_begin_ = 0, early_end_;  // the tickets that may be claimed early
-  std::vector<Task> tasks_;             // those of the first key head
+  // The tasks of one document.
+  struct Job {
+    const Slot* document;
+    double cost;  // of one key head
+    int32_t tile_count;
+    bool irregular;
+    bool split;  // whether each tile is a task
+    Relay* relays = nullptr;
+    float* key_sums = nullptr;
+  };
+
+  void list_jobs(const Attention& attention, bool backward);
+  void order_jobs();
+  void split_backward();
+  int count_affordable(const Attention& attention) const;
+  void cut_batches();
+  int32_t count_tasks(const Job& job) const { return key_heads_ * (job.split ? job.tile_count : 1); }
+  size_t count_sums(const Job& job) const { return size_t(job.document->keys.size()) * sum_size_; }
+
+  const int32_t key_heads_, sum_size_;
+  int workers_;
+  double total_cost_ = 0;
+  std::vector<Job> jobs_;
+  std::vector<Ticket> cuts_;  // where each batch begins, and the last one ends
   std::unique_ptr<Relay[]> relays_;
   std::unique_ptr<float[]> key_sums_;
   alignas(64) std::atomic<size_t> claimed_ = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <span>
 
 #include "cpu/functions.h"
 #include "cpu/panel.h"
@@ -72,13 +73,17 @@ class Tile {
     chunk.first = cursor_ == keys.begin;
     int32_t position = cursor_;
     if (task.irregular) {
-      for (; position < keys.end && count < capacity; ++position) {
+      while (position < keys.end && count < capacity) {
         chunk.positions[count] = position;
         chunk.untils[count] = spans[position].end;
-        count += !empty(overlap(spans[position], tokens_));
+        const bool seen = !empty(overlap(spans[position++], tokens_));
+        count += seen;
+        if (!seen) position = skip_ended(position);
       }
+      auto cuts = [&](int32_t until) { return until < tokens_.end; };
+      chunk.uncut = int(std::find_if(chunk.untils, chunk.untils + count, cuts) - chunk.untils);
     } else {
-      count = std::min(capacity, keys.end - position);
+      chunk.uncut = count = std::min(capacity, keys.end - position);
       for (int key = 0; key < count; ++key) chunk.positions[key] = position + key, chunk.untils[key] = INT32_MAX;
       position += count;
     }
@@ -91,15 +96,22 @@ class Tile {
 
   // Addresses
 
-  T* query_row(const Tensor& tensor, const Panel& panel, int row) const {
-    return address(tensor, panel.tokens[row], panel.heads[row]);
+  // Each returns a function from a row, or a position, to its address. It holds copies, which stay in registers.
+  auto query_rows(const Tensor& tensor, const Panel& panel) const {
+    return [&panel, start = batch_start(tensor), tensor](int row) {
+      return start + panel.tokens[row] * tensor.token_stride + panel.heads[row] * tensor.head_stride;
+    };
   }
-  T* key_row(const Tensor& tensor, int32_t position) const { return address(tensor, position, task.key_head); }
+  auto key_rows(const Tensor& tensor) const {
+    return [start = batch_start(tensor) + task.key_head * tensor.head_stride,
+            stride = tensor.token_stride](int32_t position) { return start + position * stride; };
+  }
 
-  // A row's index in tensors shaped like lse.
-  int64_t statistic(const Panel& panel, int row) const {
-    const Sizes& sizes = attention_.sizes;
-    return (int64_t{task.document->batch} * sizes.heads + panel.heads[row]) * sizes.query_tokens + panel.tokens[row];
+  // The same for a row's index in tensors shaped like lse.
+  auto statistics(const Panel& panel) const {
+    const int64_t tokens = attention_.sizes.query_tokens,
+                  start = task.document->batch * tokens * attention_.sizes.heads;
+    return [&panel, start, tokens](int row) { return start + panel.heads[row] * tokens + panel.tokens[row]; };
   }
 
   float sink(const Panel& panel, int row) const {
@@ -108,13 +120,14 @@ class Tile {
 
   // The addresses of a panel's rows or the chunk's, in whole groups of kLanes. Each list holds until the next call.
   const T* const* list_queries(const Tensor& tensor, const Panel& panel) {
+    const auto address = query_rows(tensor, panel);
     for (int row = 0; row < panel.vectors * kLanes; ++row)
-      query_list_[row] = panel.blind(row) ? kZeros<T> : query_row(tensor, panel, row);
+      query_list_[row] = panel.blind(row) ? kZeros<T> : address(row);
     return query_list_;
   }
   const T* const* list_keys(const Tensor& tensor) {
-    const T* const row = key_row(tensor, 0);
-    for (int key = 0; key < chunk.real_count; ++key) key_list_[key] = row + chunk.positions[key] * tensor.token_stride;
+    const auto address = key_rows(tensor);
+    for (int key = 0; key < chunk.real_count; ++key) key_list_[key] = address(chunk.positions[key]);
     std::fill(key_list_ + chunk.real_count, key_list_ + round_up(chunk.real_count, kLanes), kZeros<T>);
     return key_list_;
   }
@@ -122,48 +135,61 @@ class Tile {
   // Whether the tile has so few rows, as in decoding, that packing its keys would cost more than their scores.
   bool thin() const { return panel_count == 1 && panels[0].rows <= kThinRows && !attention_.seed; }
 
-  // Calls visit(key, scores) for each kLanes keys of the chunk, with a vector of their scores for each row.
+  // Calls visit(key, products) for each kLanes keys of the chunk, with a vector for each row: its products with their
+  // rows of `keys`. Meanwhile it requests their rows of `wanted`.
   template <class Visit>
-  void score_thinly(Visit visit) {
-    const T* const* queries = list_queries(attention_.query, panels[0]);
-    const T* values[kMaxChunkKeys];
-    std::copy_n(list_keys(attention_.value), round_up(chunk.real_count, kLanes), values);
-    const T* const* keys = list_keys(attention_.key);
+  void multiply_thinly(const Tensor& queries, const Tensor& keys, const Tensor& wanted, int size, float factor,
+                       Visit visit) {
+    const T* const* few = list_queries(queries, panels[0]);
+    const T* later[kMaxChunkKeys];
+    std::copy_n(list_keys(wanted), round_up(chunk.real_count, kLanes), later);
+    const T* const* many = list_keys(keys);
     for (int key = 0; key < chunk.count; key += kLanes) {
-      Floats scores[kThinRows];
-      multiply_unpacked(queries, panels[0].rows, keys + key, keys + (key + kLanes < chunk.count ? key + kLanes : key),
-                        values + key, attention_.sizes.head_size, attention_.scale, scores);
-      visit(key, scores);
+      Floats products[kThinRows];
+      multiply_unpacked(few, panels[0].rows, many + key, std::min(kLanes, chunk.count - key),
+                        many + (key + kLanes < chunk.count ? key + kLanes : key), later + key, size, factor, products);
+      visit(key, products);
     }
   }
+  template <class Visit>
+  void score_thinly(Visit visit) {
+    multiply_thinly(attention_.query, attention_.key, attention_.value, attention_.sizes.head_size, attention_.scale,
+                    visit);
+  }
 
-  // Ends a row of the forward, given its sum of weighted values, its largest score and its total weight.
-  void write_result(const Panel& panel, int row, const float* sums, float maximum, float total) const {
-    T* out = query_row(attention_.out, panel, row);
-    float& lse = attention_.lse[statistic(panel, row)];
-    if (panel.blind(row)) {
-      clear_row(out, attention_.sizes.value_size);
-      lse = sink(panel, row);
-    } else {
-      write_row(out, sums, attention_.sizes.value_size, boost / total);
-      lse = maximum + std::log(total);
+  // Ends the forward of a panel, given each row's sum of weighted values, its largest score and its total weight.
+  void write_results(const Panel& panel, Matrix sums, const float* maxima, const float* totals) const {
+    const auto out = query_rows(attention_.out, panel);
+    const auto statistic = statistics(panel);
+    const int size = attention_.sizes.value_size;
+    for (int start = 0; start < panel.rows; start += kLanes) {
+      const int count = std::min(kLanes, panel.rows - start);
+      const Floats total = read(totals + start, count), factors = boost / total;
+      const Floats lses = read(maxima + start, count) + log(total);
+      for (int i = 0, row = start; i < count; ++i, ++row) {
+        panel.blind(row) ? clear_row(out(row), size) : write_row(out(row), sums[row], size, factors[i]);
+        attention_.lse[statistic(row)] = panel.blind(row) ? sink(panel, row) : lses[i];
+      }
     }
   }
 
   // Prefetching
 
   void queue_rows(Prefetcher& prefetcher, const Tensor& tensor, int size, const Panel& panel) const {
-    prefetcher.add(panel.rows, size, [&](int row) { return query_row(tensor, panel, row); });
+    prefetcher.add(panel.rows, size, query_rows(tensor, panel));
   }
   void queue_chunk(Prefetcher& prefetcher, const Tensor& tensor, int size) const {
-    prefetcher.add(chunk.real_count, size, [&](int key) { return key_row(tensor, chunk.positions[key]); });
+    prefetcher.add(chunk.real_count, size,
+                   [&, address = key_rows(tensor)](int key) { return address(chunk.positions[key]); });
   }
   // The keys and values that the next `gather` will look at first.
   void queue_next_chunk(Prefetcher& prefetcher, int capacity) const {
-    const int count = std::min(capacity, keys.end - cursor_);
-    prefetcher.add(count, attention_.sizes.head_size, [&](int key) { return key_row(attention_.key, cursor_ + key); });
-    prefetcher.add(count, attention_.sizes.value_size,
-                   [&](int key) { return key_row(attention_.value, cursor_ + key); });
+    auto queue = [&](const Tensor& tensor, int size) {
+      prefetcher.add(std::min(capacity, keys.end - cursor_), size,
+                     [address = key_rows(tensor), start = cursor_](int key) { return address(start + key); });
+    };
+    queue(attention_.key, attention_.sizes.head_size);
+    queue(attention_.value, attention_.sizes.value_size);
   }
 
   // Steps on one vector of a panel's scores
@@ -174,7 +200,7 @@ class Tile {
     if (softcap != 0) cap(softcap, panel.live[vector], vector * kLanes, scores, slopes);
   }
 
-  // Replaces hidden scores with -inf. Only the keys at the edges of a regular document need a look.
+  // Replaces hidden scores with -inf. Only the keys at the edges, or that `until` may cut, need a look.
   void mask(const Panel& panel, int vector, Matrix scores) const {
     const int lane = vector * kLanes;
     const Ints tokens = load<Ints>(panel.tokens + lane);
@@ -186,7 +212,7 @@ class Tile {
       }
     };
     const Span live = panel.live[vector], common = panel.seen_by_all[vector];
-    const Span open = overlap(live, {chunk.rank(common.begin), chunk.rank(common.end)});
+    const Span open = overlap(live, {chunk.rank(common.begin), std::min(chunk.rank(common.end), chunk.uncut)});
     if (empty(open)) return hide(live.begin, live.end);
     hide(live.begin, open.begin);
     hide(open.end, live.end);
@@ -200,13 +226,23 @@ class Tile {
   }
 
  private:
-  T* address(const Tensor& tensor, int32_t token, int32_t head) const {
-    return static_cast<T*>(tensor.data) + task.document->batch * tensor.batch_stride + token * tensor.token_stride +
-           head * tensor.head_stride;
+  T* batch_start(const Tensor& tensor) const {
+    return static_cast<T*>(tensor.data) + task.document->batch * tensor.batch_stride;
   }
 
   const Span* key_spans() const {
     return attention_.plan.keys + int64_t{task.document->batch} * attention_.sizes.key_tokens;
+  }
+
+  // Passes whole runs of keys that ended before the tile, as a wide tree's other branches did.
+  int32_t skip_ended(int32_t position) const {
+    constexpr int kRun = 32;
+    for (; position + kRun < keys.end; position += kRun) {
+      int32_t end = 0;
+      for (const Span& span : std::span(key_spans() + position, kRun)) end = std::max(end, span.end);
+      if (end > tokens_.begin) break;
+    }
+    return position;
   }
 
   // A query's span, which is empty if `until` hides all of it.
@@ -219,7 +255,7 @@ class Tile {
 
   void summarise(Panel& panel) {
     for (int vector = 0; vector < panel.vectors; ++vector) {
-      Span any = kNoSpan, all = task.irregular ? Span{} : Span{0, INT32_MAX};
+      Span any = kNoSpan, all = {0, INT32_MAX};
       for (int row = vector * kLanes; row < std::min(panel.rows, (vector + 1) * kLanes); ++row) {
         const Span seen = {panel.firsts[row], panel.lasts[row]};
         if (!empty(seen)) any = hull(any, seen);
@@ -258,18 +294,21 @@ template <class T, class Visit>
 void for_each_tile(const Attention& attention, Schedule& schedule, Visit&& visit) {
   Tile<T> tiles[2] = {Tile<T>(attention), Tile<T>(attention)};
   auto current = &tiles[0], upcoming = &tiles[1];
-  auto claim = [&](Tile<T>& tile) {
-    Task task;
-    if (!schedule.claim(task)) return false;
-    tile.open(task, task.tiles.end - 1);
-    return true;
-  };
-  for (bool more = claim(*current); more; std::swap(current, upcoming)) {
-    const bool same_task = current->index > current->task.tiles.begin;
-    if (same_task) upcoming->open(current->task, current->index - 1);
-    const bool known = same_task || (schedule.may_claim_early() && claim(*upcoming));
-    visit(*current, known && upcoming->index >= 0 ? upcoming : nullptr);
-    more = known || claim(*upcoming);
+  for (Schedule::Batch batch; schedule.claim(batch);) {
+    auto take = [&](Tile<T>& tile) {
+      Task task;
+      if (!schedule.take(batch, task)) return false;
+      tile.open(task, task.tiles.end - 1);
+      return true;
+    };
+    for (bool more = take(*current); more; std::swap(current, upcoming)) {
+      if (current->index > current->task.tiles.begin) {
+        upcoming->open(current->task, current->index - 1);
+      } else {
+        more = take(*upcoming);
+      }
+      visit(*current, more && upcoming->index >= 0 ? upcoming : nullptr);
+    }
   }
 }
 
