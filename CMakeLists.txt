@@ -20,7 +20,7 @@ target_link_options(_C PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>
 
 # CPU kernels
 
-target_sources(_C PRIVATE csrc/cpu/attention.cpp csrc/cpu/plan.cpp csrc/cpu/schedule.cpp)
+target_sources(_C PRIVATE csrc/cpu/attention.cpp csrc/cpu/intervals.cpp csrc/cpu/plan.cpp csrc/cpu/schedule.cpp)
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 
 function(add_cpu_kernels name)

@@ -62,6 +62,12 @@ void plan_on_cpu(OffsetWords query_offsets, OffsetWords key_offsets, Address irr
   cpu::list_slots(documents, to_plan(plan));
 }
 
+void plan_intervals_on_cpu(OffsetWords first, OffsetWords last, OffsetWords until, int32_t batch, int32_t query_tokens,
+                           int32_t key_tokens, PlanWords plan) {
+  cpu::plan_intervals({to_offsets(first), to_offsets(last), to_offsets(until), batch, query_tokens, key_tokens},
+                      to_plan(plan));
+}
+
 void forward_on_cpu(const Attention& attention, int instruction_set, int threads) {
   cpu::attend(attention, nullptr, cpu::InstructionSet(instruction_set), threads);
 }
@@ -77,31 +83,43 @@ void backward_on_cpu(const Attention& attention, TensorWords grad_out, Address g
   cpu::attend(attention, &gradients, cpu::InstructionSet(instruction_set), threads);
 }
 
-// Plans and runs a forward whose queries and keys share their offsets, from a description that is kept between calls.
-struct PackedForward {
+// Runs forwards from a description that is kept between calls. The addresses are those of the query, the key, the
+// value, the plan's three tensors, the output and lse.
+struct PlannedForward {
   Attention layout;  // its addresses are stale
-  int64_t offset_count;
-  bool wide;
-  std::array<int64_t, 2> window;
-  int64_t slot_words;
 
-  void operator()(Address query, Address key, Address value, Address out, Address lse, Address offsets,
-                  int instruction_set, int threads) const {
-    const int32_t tokens = layout.sizes.query_tokens;
-    cpu::check_offsets("cu_seqlens", to_offsets({offsets, wide}), offset_count, tokens);
-    const auto spans = std::make_unique_for_overwrite<Span[]>(2 * size_t(tokens));
-    const auto slots = std::make_unique_for_overwrite<int32_t[]>(slot_words);
-    const PlanWords plan = {Address(spans.get()), Address(spans.get() + tokens), Address(slots.get())};
-    plan_on_cpu({offsets, wide}, {offsets, wide}, 0, offset_count - 1, 1, tokens, tokens, window, plan);
-
+  void operator()(const std::array<Address, 8>& addresses, int instruction_set, int threads) const {
+    const auto [query, key, value, queries, keys, slots, out, lse] = addresses;
     Attention attention = layout;
     attention.query.data = at<void>(query);
     attention.key.data = at<void>(key);
     attention.value.data = at<void>(value);
     attention.out.data = at<void>(out);
     attention.lse = at<float>(lse);
-    attention.plan = to_plan(plan);
+    attention.plan = to_plan({queries, keys, slots});
     forward_on_cpu(attention, instruction_set, threads);
+  }
+};
+
+// The same with the queries' offsets and the keys' in place of a plan, which it makes in its own memory.
+struct PackedForward {
+  PlannedForward planned;
+  int64_t offset_count;
+  std::array<bool, 2> wide;
+  std::array<int64_t, 2> window;
+  int64_t slot_words;
+
+  void operator()(const std::array<Address, 7>& addresses, int instruction_set, int threads) const {
+    const auto [query, key, value, cu_seqlens, cu_seqlens_k, out, lse] = addresses;
+    const OffsetWords query_offsets = {cu_seqlens, wide[0]}, key_offsets = {cu_seqlens_k, wide[1]};
+    const int32_t query_tokens = planned.layout.sizes.query_tokens, key_tokens = planned.layout.sizes.key_tokens;
+    cpu::check_offsets("cu_seqlens", to_offsets(query_offsets), offset_count, query_tokens);
+    cpu::check_offsets("cu_seqlens_k", to_offsets(key_offsets), offset_count, key_tokens);
+    const auto spans = std::make_unique_for_overwrite<Span[]>(size_t(query_tokens) + key_tokens);
+    const auto slots = std::make_unique_for_overwrite<int32_t[]>(slot_words);
+    const PlanWords plan = {Address(spans.get()), Address(spans.get() + query_tokens), Address(slots.get())};
+    plan_on_cpu(query_offsets, key_offsets, 0, offset_count - 1, 1, query_tokens, key_tokens, window, plan);
+    planned({query, key, value, plan[0], plan[1], plan[2], out, lse}, instruction_set, threads);
   }
 };
 
@@ -109,14 +127,18 @@ struct PackedForward {
 
 PYBIND11_MODULE(_C, module) {
   py::class_<Attention>(module, "Attention").def(py::init(&make_attention));
+  py::class_<PlannedForward>(module, "PlannedForward")
+      .def(py::init<Attention>())
+      .def("__call__", &PlannedForward::operator(), py::call_guard<py::gil_scoped_release>());
   py::class_<PackedForward>(module, "PackedForward")
-      .def(py::init<Attention, int64_t, bool, std::array<int64_t, 2>, int64_t>())
+      .def(py::init<PlannedForward, int64_t, std::array<bool, 2>, std::array<int64_t, 2>, int64_t>())
       .def("__call__", &PackedForward::operator(), py::call_guard<py::gil_scoped_release>());
 
   module.def("check_offsets", [](const char* name, OffsetWords offsets, int64_t size, int64_t tokens) {
     cpu::check_offsets(name, to_offsets(offsets), size, tokens);
   });
   module.def("cpu_plan", &plan_on_cpu);
+  module.def("cpu_plan_intervals", &plan_intervals_on_cpu);
   module.def("cpu_forward", &forward_on_cpu, py::call_guard<py::gil_scoped_release>());
   module.def("cpu_backward", &backward_on_cpu, py::call_guard<py::gil_scoped_release>());
 

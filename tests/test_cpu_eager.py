@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from configs import build, each_config
 from oracle import assert_same_bits, offsets
 from packattn import shortcut
+from packattn.api import attend, plan_intervals
 
 ops = torch.ops.packattn
 
@@ -61,17 +62,54 @@ def test_inference_tells_apart_calls_of_the_same_shapes():
         {"softcap": 0.5},
         {"causal": False},
         {"window_size": (3, 0)},
+        {"cu_seqlens_k": offsets([40, 30])},
+        {"cu_seqlens_k": offsets([1, 74]).long()},
+        {"cu_seqlens_k": offsets([40, 0, 0, 30])[::2]},
+        {"cu_seqlens_k": offsets([9, 1]), "key": case.key[:10], "value": case.value[:10]},
     ]
     for change in changes * 2:
         assert_same_bits(case.but(**change).forward(), case.but(**change).run())
 
 
-def test_inference_checks_the_offsets_of_every_call():
-    case = build("fp32", "cpu", [5, 70])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_under_a_plan_tells_apart_calls_of_the_same_shapes(mode):
+    query, key, value = torch.randn(3, 2, 20, 2, 16)
+    last = torch.arange(1, 21).expand(2, -1)
+    causal, windowed = (plan_intervals(last - width, last, None, 20) for width in (20, 3))
+    changes = [
+        {},
+        {"plan": windowed},
+        {"plan": causal._replace(queries=windowed.queries.transpose(0, 1).contiguous().transpose(0, 1))},
+        {"key": key.transpose(1, 2).contiguous().transpose(1, 2)},
+        {"value": value.repeat_interleave(2, 3)[..., ::2]},
+        {"query": query.double(), "key": key.double(), "value": value.double()},
+        {"scale": 0.5},
+        {"softcap": 0.5},
+        {"sinks": torch.ones(2)},
+    ]
+    for change in changes * 2:
+        inputs = {"query": query, "key": key, "value": value, "plan": causal} | change
+        expected = attend(**inputs | {"query": inputs["query"].clone().requires_grad_()})
+        with mode():
+            assert_same_bits(attend(**inputs), expected)
+    with mode(), pytest.raises(ValueError, match="plan"):
+        attend(query, key, value, causal._replace(keys=causal.keys[:, :5]))
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens", "cu_seqlens_k"])
+def test_inference_checks_the_offsets_of_every_call(name):
+    case = build("fp32", "cpu", [5, 70], [9, 80] if name == "cu_seqlens_k" else None)
     case.forward()
-    case.cu_seqlens[-1] += 1
-    with pytest.raises(ValueError, match="cu_seqlens must not pass"):
+    getattr(case, name)[-1] += 1
+    with pytest.raises(ValueError, match=f"{name} must not pass"):
         case.forward()
+
+
+def test_inference_that_has_taken_key_offsets_still_asks_for_them():
+    case = build("fp32", "cpu", [5, 70], [9, 80])
+    case.forward()
+    with pytest.raises(ValueError, match="pass cu_seqlens_k"):
+        case.but(cu_seqlens_k=None).forward()
 
 
 def test_inference_remembers_a_bounded_number_of_shapes():

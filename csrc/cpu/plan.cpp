@@ -10,8 +10,8 @@
 namespace packattn::cpu {
 namespace {
 
-// Calls visit(slot, class) for each document that has tokens. Two more documents close each row: the queries past
-// the last offset, with no keys, and the keys past it, with no queries.
+// Calls visit(document) for each. Two more documents close each row: the queries past the last offset, with no keys,
+// and the keys past it, with no queries.
 template <class Visit>
 void for_each_document(const Documents& documents, Visit visit) {
   const int64_t count = documents.count;
@@ -22,13 +22,39 @@ void for_each_document(const Documents& documents, Visit visit) {
       queries = {queries.end, index < count ? offset(documents.query_offsets, index + 1) : documents.query_tokens};
       keys = {keys.end,
               index <= count ? offset(documents.key_offsets, std::min(index + 1, count)) : documents.key_tokens};
-      const int32_t size = std::max(queries.size(), keys.size());
-      if (size == 0) continue;
       const bool irregular = documents.irregular && index < count && documents.irregular[batch * count + index];
-      const int size_class = std::max(1, kClasses - 1 - int(std::bit_width(uint32_t(size - 1) / 16)));
-      visit(Slot{queries, keys, batch, 0, (size + kSlotTokens - 1) / kSlotTokens, 0}, irregular ? 0 : size_class);
+      visit(Document{queries, keys, batch, irregular});
     }
   }
+}
+
+template <class Visit>
+void for_each_document(const std::vector<Document>& documents, Visit visit) {
+  std::ranges::for_each(documents, visit);
+}
+
+// Calls visit(slot, class) for each document that has tokens.
+template <class Visit>
+void for_each_slot(const auto& documents, Visit visit) {
+  for_each_document(documents, [&](const Document& document) {
+    const int32_t size = std::max(document.queries.size(), document.keys.size());
+    if (size == 0) return;
+    const int size_class = std::max(1, kClasses - 1 - int(std::bit_width(uint32_t(size - 1) / 16)));
+    visit(Slot{document.queries, document.keys, document.batch, 0, (size + kSlotTokens - 1) / kSlotTokens, 0},
+          document.irregular ? 0 : size_class);
+  });
+}
+
+void write_slots(const auto& documents, const Plan& plan) {
+  std::array<int32_t, kClasses> counts{};
+  for_each_slot(documents, [&](const Slot& slot, int size_class) { counts[size_class] += slot.slot_count; });
+  // Each class's entry begins at the class's first slot, and moves to its end as the class fills.
+  std::exclusive_scan(counts.begin(), counts.end(), plan.class_ends, 0);
+  for_each_slot(documents, [&](Slot slot, int size_class) {
+    slot.first_slot = plan.class_ends[size_class];
+    std::fill_n(plan.slots + slot.first_slot, slot.slot_count, slot);
+    plan.class_ends[size_class] += slot.slot_count;
+  });
 }
 
 // For each position of `own`, the part of `other` from `before` below it to `after` above it, with their ends aligned.
@@ -54,22 +80,14 @@ void check_offsets(const char* name, Offsets offsets, int64_t size, int64_t toke
 }
 
 void fill_spans(const Documents& documents, int64_t left, int64_t right, const Plan& plan) {
-  for_each_document(documents, [&](const Slot& slot, int) {
-    fill_band(slot.queries, slot.keys, left, right, plan.queries + int64_t{slot.batch} * documents.query_tokens);
-    fill_band(slot.keys, slot.queries, right, left, plan.keys + int64_t{slot.batch} * documents.key_tokens);
+  for_each_document(documents, [&](const Document& document) {
+    const int64_t batch = document.batch;
+    fill_band(document.queries, document.keys, left, right, plan.queries + batch * documents.query_tokens);
+    fill_band(document.keys, document.queries, right, left, plan.keys + batch * documents.key_tokens);
   });
 }
 
-void list_slots(const Documents& documents, const Plan& plan) {
-  std::array<int32_t, kClasses> counts{};
-  for_each_document(documents, [&](const Slot& slot, int size_class) { counts[size_class] += slot.slot_count; });
-  // Each class's entry begins at the class's first slot, and moves to its end as the class fills.
-  std::exclusive_scan(counts.begin(), counts.end(), plan.class_ends, 0);
-  for_each_document(documents, [&](Slot slot, int size_class) {
-    slot.first_slot = plan.class_ends[size_class];
-    std::fill_n(plan.slots + slot.first_slot, slot.slot_count, slot);
-    plan.class_ends[size_class] += slot.slot_count;
-  });
-}
+void list_slots(const Documents& documents, const Plan& plan) { write_slots(documents, plan); }
+void list_slots(const std::vector<Document>& documents, const Plan& plan) { write_slots(documents, plan); }
 
 }  // namespace packattn::cpu

@@ -1,6 +1,8 @@
 // The CPU planner. python/packattn/plan.py describes what it writes.
 #pragma once
 
+#include <vector>
+
 #include "params.h"
 
 namespace packattn::cpu {
@@ -23,6 +25,12 @@ struct Documents {
   int32_t batch, query_tokens, key_tokens;
 };
 
+struct Document {
+  Span queries, keys;
+  int32_t batch;
+  bool irregular;
+};
+
 // Throws std::invalid_argument, naming `name`, unless the offsets rise from 0 to at most `tokens`.
 void check_offsets(const char* name, Offsets offsets, int64_t size, int64_t tokens);
 
@@ -31,5 +39,15 @@ void fill_spans(const Documents& documents, int64_t left, int64_t right, const P
 
 // Writes plan.class_ends and plan.slots.
 void list_slots(const Documents& documents, const Plan& plan);
+void list_slots(const std::vector<Document>& documents, const Plan& plan);
+
+// A mask as `plan_intervals` takes it: [batch, query tokens] twice, and [batch, key tokens] or null.
+struct Intervals {
+  Offsets first, last, until;
+  int32_t batch, query_tokens, key_tokens;
+};
+
+// Writes the whole plan.
+void plan_intervals(const Intervals& intervals, const Plan& plan);
 
 }  // namespace packattn::cpu

@@ -25,13 +25,21 @@ class Attention:
         /,
     ) -> None: ...
 
+class PlannedForward:
+    def __init__(self, attention: Attention, /) -> None: ...
+    def __call__(self, addresses: list[int], instruction_set: int, threads: int, /) -> None: ...
+
 class PackedForward:
     def __init__(
-        self, attention: Attention, offsets: int, wide: bool, window: tuple[int, int], slot_words: int, /
+        self,
+        planned: PlannedForward,
+        offsets: int,
+        wide: tuple[bool, bool],
+        window: tuple[int, int],
+        slot_words: int,
+        /,
     ) -> None: ...
-    def __call__(
-        self, query: int, key: int, value: int, out: int, lse: int, offsets: int, instruction_set: int, threads: int, /
-    ) -> None: ...
+    def __call__(self, addresses: list[int], instruction_set: int, threads: int, /) -> None: ...
 
 def check_offsets(name: str, offsets: _Offsets, size: int, tokens: int, /) -> None: ...
 def cpu_plan(
@@ -45,6 +53,9 @@ def cpu_plan(
     window: tuple[int, int] | None,
     plan: _Plan,
     /,
+) -> None: ...
+def cpu_plan_intervals(
+    first: _Offsets, last: _Offsets, until: _Offsets, batch: int, query_tokens: int, key_tokens: int, plan: _Plan, /
 ) -> None: ...
 def cpu_forward(attention: Attention, instruction_set: int, threads: int, /) -> None: ...
 def cpu_backward(

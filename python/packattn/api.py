@@ -108,9 +108,9 @@ def _varlen_attention(
 ) -> tuple[Tensor, Tensor]:
     checks.check_packed(query, key, value, cu_seqlens)
     checks.check_window(window_size)
-    if cu_seqlens_k is None and sinks is None and parents is None and dropout_p == 0:
+    if sinks is None and parents is None and dropout_p == 0 and autograd.is_plain_on_cpu(keyset):
         window = (window_size[0], 0) if causal else window_size
-        if results := shortcut.forward(keyset, query, key, value, cu_seqlens, window, scale, softcap):
+        if results := shortcut.forward(query, key, value, cu_seqlens, cu_seqlens_k, window, scale, softcap):
             return results
     tokens, device = (query.shape[0], key.shape[0]), query.device
     if not autograd.is_plain(keyset):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
 
-from packattn import ops
+from packattn import ops, shortcut
 from packattn.plan import Plan
 from packattn.problem import Problem
 
@@ -112,6 +112,8 @@ def attend_plainly(keyset: DispatchKeySet, inputs: tuple[Any, ...], own_plan: bo
 
 
 def _attend(keyset: DispatchKeySet, *inputs: Any) -> tuple[Tensor, Tensor]:
+    if is_plain_on_cpu(keyset) and not _needs_grad(keyset, inputs[:4]):
+        return shortcut.attend(*inputs)
     if is_plain(keyset):
         return attend_plainly(keyset, inputs, False)
     if _needs_grad(keyset, inputs):

@@ -9,7 +9,7 @@ from torch._C._dynamo import eval_frame
 
 from packattn import backends, checks
 from packattn.intervals import find_documents
-from packattn.plan import MAX_TOKENS, Cuts, Plan, empty_plan, empty_slots
+from packattn.plan import MAX_TOKENS, Cuts, Plan, empty_intervals_plan, empty_plan
 from packattn.problem import Gradients, Problem, empty_gradients, empty_outputs, lse_dtype
 
 # The compiler may hand an op any strides: the backends copy what they cannot read, and outputs are contiguous.
@@ -92,15 +92,15 @@ def _plan_tree_fake(
 
 def _plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> tuple[Tensor, ...]:
     checks.check_intervals(first, last, until, key_tokens)
+    if first.is_cpu:
+        return backends.cpu.plan_intervals(first, last, until, key_tokens)
     documents = find_documents(first, last, until, key_tokens)
     return documents.queries, documents.keys, backends.plan_documents(documents)
 
 
 def _plan_intervals_fake(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> tuple[Tensor, ...]:
     checks.check_intervals(first, last, until, key_tokens)
-    batch, query_tokens = first.shape
-    queries, keys = (first.new_empty((batch, tokens, 2), dtype=torch.int32) for tokens in (query_tokens, key_tokens))
-    return queries, keys, empty_slots(batch, 2 * query_tokens, query_tokens, key_tokens, first.device)
+    return empty_intervals_plan(first, key_tokens)
 
 
 def make_problem(

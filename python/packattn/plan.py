@@ -62,6 +62,13 @@ def empty_plan(
     return slots.new_empty(1, query_tokens, 2), slots.new_empty(1, key_tokens, 2), slots
 
 
+def empty_intervals_plan(first: Tensor, key_tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for a mask of `[B, Tq]` intervals, in which each query may bring two documents."""
+    batch, query_tokens = first.shape
+    slots = empty_slots(batch, 2 * query_tokens, query_tokens, key_tokens, first.device)
+    return slots.new_empty(batch, query_tokens, 2), slots.new_empty(batch, key_tokens, 2), slots
+
+
 def read_documents(plan: Plan) -> list[Document]:
     """Copy the documents to the host, which waits for the device."""
     rows = plan.slots.tolist()

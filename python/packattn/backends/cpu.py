@@ -9,6 +9,7 @@ from torch import Tensor
 from packattn import _C
 from packattn.backends import native
 from packattn.intervals import Documents
+from packattn.plan import empty_intervals_plan
 from packattn.problem import Gradients, Problem
 
 
@@ -98,5 +99,15 @@ def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) ->
     )
 
 
-def _offsets(offsets: Tensor) -> tuple[int, bool]:
-    return offsets.data_ptr(), offsets.dtype is torch.int64
+def plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> tuple[Tensor, ...]:
+    """The plan that `intervals.find_documents` leads to, in one call."""
+    batch, query_tokens = first.shape
+    first, last, until = first.contiguous(), last.contiguous(), None if until is None else until.contiguous()
+    queries, keys, slots = parts = empty_intervals_plan(first, key_tokens)
+    addresses = queries.data_ptr(), keys.data_ptr(), slots.data_ptr()
+    _C.cpu_plan_intervals(_offsets(first), _offsets(last), _offsets(until), batch, query_tokens, key_tokens, addresses)
+    return parts
+
+
+def _offsets(offsets: Tensor | None) -> tuple[int, bool]:
+    return (0, False) if offsets is None else (offsets.data_ptr(), offsets.dtype is torch.int64)
