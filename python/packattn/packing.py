@@ -24,14 +24,16 @@ def offsets_to_lengths(cu_seqlens: Tensor) -> Tensor:
 
 def offsets_to_segment_ids(cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Each token's document, or -1 past the last offset: `[0, 3, 3, 5]` and 6 become `[0, 0, 0, 2, 2, -1]`."""
-    _, documents = _locate(cu_seqlens, tokens)
-    return documents.masked_fill(documents == cu_seqlens.shape[0] - 1, -1)
+    documents = _locate(cu_seqlens, tokens)
+    return documents.masked_fill_(documents == cu_seqlens.shape[0] - 1, -1)
 
 
 def offsets_to_position_ids(cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Each token's place in its document, or 0 past the last offset: `[0, 3, 5]` and 6 become `[0, 1, 2, 0, 1, 0]`."""
-    indices, documents = _locate(cu_seqlens, tokens)
-    return (indices - cu_seqlens[documents]).masked_fill(documents == cu_seqlens.shape[0] - 1, 0)
+    documents, indices = _locate(cu_seqlens, tokens), torch.arange(tokens, device=cu_seqlens.device)
+    begins = cu_seqlens.to(torch.int64, copy=True)
+    begins[-1:].fill_(torch.iinfo(torch.int64).max)
+    return indices.sub_(begins.gather(0, documents)).clamp_(min=0)
 
 
 def position_ids_to_offsets(position_ids: Tensor, max_documents: int | None = None) -> Tensor:
@@ -40,7 +42,7 @@ def position_ids_to_offsets(position_ids: Tensor, max_documents: int | None = No
     The result is `[max_documents + 1]` int32, filled out with empty documents. The default has room for one a token.
     """
     _check("position_ids", position_ids, (1, 2))
-    return _offsets(_number_documents(position_ids, step=1), max_documents)
+    return _offsets(position_ids != position_ids.roll(1, -1).add_(1), position_ids.numel(), max_documents)
 
 
 def segment_ids_to_offsets(segment_ids: Tensor, max_documents: int | None = None) -> Tensor:
@@ -49,37 +51,33 @@ def segment_ids_to_offsets(segment_ids: Tensor, max_documents: int | None = None
     Negative ids at the very end are padding, and lie past the last offset. The result is sized as for position ids.
     """
     _check("segment_ids", segment_ids, (1, 2))
-    padding = (segment_ids >= 0).flatten().flip(0).cumsum(0).flip(0) == 0
-    return _offsets(_number_documents(segment_ids, step=0).masked_fill(padding, -1), max_documents)
+    counts = torch.arange(segment_ids.numel() + 1, device=segment_ids.device)
+    end = counts.mul_(pad(segment_ids.flatten() >= 0, (1, 0))).max()
+    return _offsets(segment_ids != segment_ids.roll(1, -1), end, max_documents)
 
 
-def _locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """Each token's index, and the last offset that it has reached."""
+def _locate(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """For each token, the last offset that it has reached."""
     _check_offsets(cu_seqlens)
     if tokens < 0:
         raise ValueError(f"packattn: tokens must not be negative, got {tokens}")
-    valid = (cu_seqlens[0] == 0) & (cu_seqlens.diff() >= 0).all() & (cu_seqlens[-1].long() <= tokens)
+    lengths = cu_seqlens.diff(append=cu_seqlens.new_full((1,), tokens, dtype=torch.int64))
+    valid = (cu_seqlens[0] == 0) & (lengths.min() >= 0)
     torch._assert_async(valid, "packattn: cu_seqlens must start at 0, never fall, and end at or before tokens")
-    indices = torch.arange(tokens, device=cu_seqlens.device)
-    return indices, torch.searchsorted(cu_seqlens.long().contiguous(), indices, right=True) - 1
+    return torch.repeat_interleave(lengths, output_size=tokens)
 
 
-def _number_documents(ids: Tensor, step: int) -> Tensor:
-    """Each token's document, over all rows, when ids rise by `step` within a document."""
-    starts = (ids != ids.roll(1, -1) + step) | (torch.arange(ids.shape[-1], device=ids.device) == 0)
-    return starts.flatten().cumsum(0) - 1
-
-
-def _offsets(documents: Tensor, max_documents: int | None) -> Tensor:
-    """Where each document begins, given each token's document, or -1 for the padding at the end."""
+def _offsets(starts: Tensor, end: Tensor | int, max_documents: int | None) -> Tensor:
+    """The offsets of the documents before `end`, which begin with each row and wherever `starts` is true."""
     if max_documents is None:
-        max_documents = documents.shape[0]
+        max_documents = starts.numel()
     elif max_documents < 0:
         raise ValueError(f"packattn: max_documents must not be negative, got {max_documents}")
-    else:
-        torch._assert_async((documents < max_documents).all(), "packattn: there are more documents than max_documents")
-    numbers = torch.arange(max_documents + 1, device=documents.device)
-    return torch.searchsorted(documents.masked_fill(documents < 0, max_documents), numbers, out_int32=True)
+    starts[..., :1].fill_(True)
+    numbers = torch.arange(max_documents + 1, device=starts.device)
+    offsets = torch.searchsorted(starts.flatten().cumsum(0), numbers, right=True, out_int32=True)
+    torch._assert_async(offsets[-1] >= end, "packattn: there are more documents than max_documents")
+    return offsets.clamp_(max=end)
 
 
 def _check_offsets(cu_seqlens: Tensor) -> None:
