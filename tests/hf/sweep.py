@@ -36,7 +36,7 @@ CAUSES = {
     "passed the tensor": "Its attention takes a tensor that packattn does not know",
     "did not ask": "It has no attention layer, or builds its own mask",
     "both ways": "It attends both ways",
-    "in chunks": "It attends in chunks",
+    "attention_chunk_size": "It attends in chunks",
 }
 
 

@@ -64,16 +64,15 @@ def test_the_example_learns_in_one_graph(tiny_model, tmp_path):
 def test_the_grpo_example_raises_its_reward_in_one_graph(tiny_model, tmp_path, monkeypatch, capsys, fresh_compiler):
     grpo = load("examples", "grpo", monkeypatch)
     # A model with random weights names no city.
-    monkeypatch.setattr(grpo, "reward", lambda answer, _: sum(map(str.isascii, answer.split())) / 4)
-    monkeypatch.setattr(grpo, "HOMES", dict(Ada="Rome", Ben="Oslo", Cleo="Lima"))
+    monkeypatch.setattr(grpo, "reward", lambda run, country, ids: sum(token < 64 for token in ids) / 4)
     torch._dynamo.utils.counters.clear()
     options = "--device cpu --backend eager --length 4 --steps 25 --learning-rate 0.02"
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[-1].content }}")
     grpo.main(["--model", str(tmp_path), *options.split()])
     output = capsys.readouterr().out
-    rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", output)]
-    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.25
+    before, after = re.search(r"([\d.]+) before, ([\d.]+) after", output).groups()
+    assert float(after) > float(before) + 0.25
     assert "Graphs compiled: 1. Graph breaks: 0." in output
 
 

@@ -128,6 +128,13 @@ def test_lora_with_checkpointing_plans_once_for_each_layer_type(reentrant):
     assert_exact(actual, gradients_of(eager, lambda model: alone(model, SEQUENCES).square().sum()))
 
 
+def test_prompt_tuning_is_refused():
+    peft = pytest.importorskip("peft")
+    adapter = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with refused("give it the tree as it is"):
+        peft.get_peft_model(pair("llama")[0], adapter)(**PACK.inputs)
+
+
 def test_a_base_model_takes_embeddings_and_finds_the_positions_in_the_tree():
     model, eager = pair("llama", AutoModel)
     embeddings = model.get_input_embeddings()(PACK.inputs["input_ids"])
@@ -165,7 +172,7 @@ def test_models_that_cannot_select_packattn_refuse(name):
         ("lfm2", AutoModelForCausalLM, "conv layers"),
         ("recurrent_gemma", AutoModelForCausalLM, "recurrent"),
         ("marian", AutoModelForCausalLM, "takes no position_ids"),
-        ("llama4_text", AutoModelForCausalLM, "chunks"),
+        ("llama4_text", AutoModelForCausalLM, "attention_chunk_size"),
         ("bert", AutoModel, "attends both ways"),
         ("bart", AutoModelForSeq2SeqLM, "encoder-decoder"),
         ("llama", AutoModelForSequenceClassification, "one result a row"),

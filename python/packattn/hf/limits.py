@@ -127,10 +127,12 @@ def check_tree(model: PreTrainedModel, inputs: Mapping[str, Any], shape: tuple[i
             f"packattn: attention_mask is a tree of shape {list(tree.positions.shape)}, but {type(model).__name__} "
             f"has tokens of shape {list(shape)}. Pass all of one pack's inputs"
         )
-    if getattr(model.config.get_text_config(), "attention_chunk_size", None):
-        raise ValueError(
-            f"packattn: {type(model).__name__} attends in chunks, so it cannot take a tree. Pack whole documents"
-        )
+    for option in ("attention_chunk_size", "alibi"):
+        if getattr(model.config.get_text_config(), option, None):
+            raise ValueError(
+                f"packattn: {type(model).__name__}'s {option} counts tokens by their index in the row, "
+                f"so it cannot take a tree. {UNPACK}"
+            )
     if inputs.get("labels") is not None:
         raise ValueError(
             "packattn: labels give each token one successor, and in a tree it may have several. "
