@@ -17,7 +17,7 @@ from packattn.triton_kernels.weights import finish_delta
 
 CLEAR_BLOCK = tl.constexpr(512)
 TILE_BYTES = tl.constexpr(8192)
-OPTIONS = {"num_warps": 4, "num_stages": 1}
+OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
 
 
 @Repeated.jit(triton.jit, unaligned=["grad_lse"])

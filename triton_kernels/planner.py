@@ -20,7 +20,7 @@ from packattn.triton_kernels.slots import (
 
 DOCUMENT_BLOCK = tl.constexpr(1024)
 TOKEN_BLOCK = tl.constexpr(256)
-OPTIONS = {"num_warps": 8, "sanitize_overflow": False}
+OPTIONS = {"num_warps": 8, "sanitize_overflow": False, "enable_fp_fusion": False}
 
 
 @triton.jit
@@ -167,4 +167,6 @@ def reach_kernel(keys: tl.tensor, slots: tl.tensor, key_tokens: tl.int32) -> Non
 
 def write_reach(keys: Tensor, slots: Tensor) -> None:
     """Tell the kernels which slots of a tree lie in branches that have ended."""
-    reach_kernel.launch(slots.get_device(), None, programs(slots, 1), (keys, slots), (keys.shape[1],), {"num_warps": 1})
+    reach_kernel.launch(
+        slots.get_device(), None, programs(slots, 1), (keys, slots), (keys.shape[1],), OPTIONS | {"num_warps": 1}
+    )

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from packattn.triton_kernels.hopper.releases import add_to_global, barrier
+from packattn.triton_kernels.hopper.releases import add_to_global, barrier, reinterpret, store_to_global
 from packattn.triton_kernels.hopper.shared import (
     BOTH,
     FINAL,
@@ -50,12 +50,12 @@ def _execute(INSTRUCTION: gl.constexpr) -> None:
 
 @gluon.jit
 def _as_partial(args: Arguments, buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
-    return stage_of(buffers.panels, use)._reinterpret(gl.float32, args.partial_map.block_shape, args.partial_map.layout)
+    return reinterpret(stage_of(buffers.panels, use), gl.float32, args.partial_map.block_shape, args.partial_map.layout)
 
 
 @gluon.jit
 def _as_gradient(buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
-    return stage_of(buffers.panels, use)._reinterpret(buffers.panels.dtype, [2, TILE, TILE], tile_layout(2)).index(0)
+    return reinterpret(stage_of(buffers.panels, use), buffers.panels.dtype, [2, TILE, TILE], tile_layout(2)).index(0)
 
 
 @gluon.jit
@@ -157,7 +157,7 @@ def move_panels(
             elif step.flags & FOLLOWS:
                 add_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
             else:
-                tma.async_copy_shared_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
+                store_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
             tma.store_wait(0)
             arrive(barriers.panel_empty, panel_use)
 

@@ -5,8 +5,17 @@ from typing import Any
 from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-barrier = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier
+
+def _renamed(owner: Any, name: str, former: str) -> Any:
+    return getattr(owner, name if hasattr(owner, name) else former)
+
+
+barrier = _renamed(gl, "barrier", "thread_barrier")
+reinterpret = _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+load_from_global = _renamed(tma, "async_load", "async_copy_global_to_shared")
+store_to_global = _renamed(tma, "async_store", "async_copy_shared_to_global")
 
 
 @builtin

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from packattn.triton_kernels.config import Variant
-from packattn.triton_kernels.hopper.releases import barrier
+from packattn.triton_kernels.hopper.releases import barrier, load_from_global, reinterpret, store_to_global
 
 TILE = gl.constexpr(64)
 """The rows of a step, the keys of a consumer, and the columns of a panel of `dq`."""
@@ -244,7 +244,7 @@ def half_keys(item: Item, HALF: gl.constexpr) -> gl.tuple:
 def _box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr) -> gl.tuple:
     batch, begin, end, head = place
     at = [REACH, batch * tensor.batch_tokens + end, REACH - (end - begin), head, COLUMN]
-    return at, tile._reinterpret(tile.dtype, tensor.descriptor.block_shape, tile_layout(5))
+    return at, reinterpret(tile, tile.dtype, tensor.descriptor.block_shape, tile_layout(5))
 
 
 @gluon.jit
@@ -253,10 +253,10 @@ def load_box(
 ) -> None:
     """`place` is a batch row, the first token, the token where zeros begin, and a head."""
     at, box = _box(tensor, tile, place, 0)
-    tma.async_copy_global_to_shared(tensor.descriptor, at, full, box)
+    load_from_global(tensor.descriptor, at, full, box)
 
 
 @gluon.jit
 def store_box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr = 0) -> None:
     at, box = _box(tensor, tile, place, COLUMN)
-    tma.async_copy_shared_to_global(tensor.descriptor, at, box)
+    store_to_global(tensor.descriptor, at, box)
