@@ -122,7 +122,7 @@ def _long_step(
     V: gl.constexpr = C.variant
     by_query: gl.constexpr = gl.SliceLayout(0, product_layout(TILE))
     query, grad_out = stage_of(buffers.queries, use), stage_of(buffers.grad_outs, use)
-    key, value = stage_of(buffers.key_tiles, half_use), buffers.value_tiles.index(HALF)
+    key, value = stage_of(buffers.key_tiles, half_use), stage_of(buffers.value_tiles, half_use)
     wait(barriers.step_full, use)
     products = _start_product(key, query)
 
@@ -183,7 +183,7 @@ def _short_step(
     """Scores are queries by keys, so that each row's softmax and its sum of `P * dP` stay within four threads."""
     V: gl.constexpr = C.variant
     query, grad_out = stage_of(buffers.queries, use), stage_of(buffers.grad_outs, use)
-    key, value = stage_of(buffers.key_tiles, half_use), buffers.value_tiles.index(HALF)
+    key, value = stage_of(buffers.key_tiles, half_use), stage_of(buffers.value_tiles, half_use)
     step = next_step(buffers, barriers.step_sent, use)
     tokens = step.begin + _indices(0) // C.pack
     begin, end = load_spans(args.query_spans, step.batch, args.query_tokens, tokens, tokens < step.end)
@@ -288,7 +288,7 @@ def form_grad_keys(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.
 
         # The gradients leave through the buffers that brought the values and the keys.
         half_use = uniform(2 * item_use + HALF)
-        key, value = stage_of(buffers.key_tiles, half_use), buffers.value_tiles.index(HALF)
+        key, value = stage_of(buffers.key_tiles, half_use), stage_of(buffers.value_tiles, half_use)
         place = half_keys(Item(*receive(buffers.items, item_use)), HALF)
         wait(barriers.values_full, half_use)
         _store_gradient(args.grad_value, value, grad_value, place)
