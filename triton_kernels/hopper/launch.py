@@ -16,6 +16,7 @@ from packattn.triton_kernels.config import Variant
 from packattn.triton_kernels.hopper.keys import form_grad_keys
 from packattn.triton_kernels.hopper.loader import load, load_values
 from packattn.triton_kernels.hopper.queries import PARTIAL_BOX, PARTIAL_LAYOUT, form_grad_queries, move_panels
+from packattn.triton_kernels.hopper.releases import SCHEDULING
 from packattn.triton_kernels.hopper.shared import (
     KEYS,
     MESSAGE_STAGES,
@@ -46,7 +47,7 @@ TUNINGS = {
     },
 }
 # Four warpgroups share the register file.
-OPTIONS = {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": False}
+OPTIONS = {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": False, **SCHEDULING}
 BOX_LAYOUT = tile_layout(5)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from triton._C.libtriton import ir
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -16,6 +17,9 @@ barrier = _renamed(gl, "barrier", "thread_barrier")
 reinterpret = _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 load_from_global = _renamed(tma, "async_load", "async_copy_global_to_shared")
 store_to_global = _renamed(tma, "async_store", "async_copy_shared_to_global")
+
+# Otherwise Triton 3.9 computes all of a step's wgmma descriptors at once, and they spill.
+SCHEDULING = {"sched4reg": True} if hasattr(CUDAOptions, "sched4reg") else {}
 
 
 @builtin

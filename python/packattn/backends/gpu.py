@@ -21,7 +21,7 @@ from packattn.triton_kernels.config import Variant
 
 def has_tested_gluon() -> bool:
     """Gluon is experimental, so the Hopper backward runs only on the releases that it has been tested with."""
-    return triton.__version__.startswith(("3.6.", "3.8."))
+    return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
 class Kernels(NamedTuple):
