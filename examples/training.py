@@ -78,5 +78,8 @@ class Training:
         graphs, breaks = counters["stats"]["unique_graphs"], counters["graph_break"].total()
         print(f"Graphs compiled: {graphs}. Graph breaks: {breaks}.")
         if self.args.save:
-            self.model.save_pretrained(self.args.save)
-            self.tokenizer.save_pretrained(self.args.save)
+            self.save()
+
+    def save(self) -> None:
+        self.model.save_pretrained(self.args.save)
+        self.tokenizer.save_pretrained(self.args.save)

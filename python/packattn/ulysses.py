@@ -40,8 +40,10 @@ def split_tokens(tensor: Tensor, group: Group = None, dim: int = 0, fill: float 
     group = process_group(group)
     tokens = tensor.shape[dim]
     length = (tokens + group.size() - 1) // group.size()
-    widths = [0, 0] * (tensor.dim() - 1 - dim % tensor.dim()) + [0, length * group.size() - tokens]
-    return pad(tensor, widths, value=fill).narrow(dim, group.rank() * length, length).clone()
+    begin = min(group.rank() * length, tokens)
+    held = min(length, tokens - begin)
+    widths = [0, 0] * (tensor.dim() - 1 - dim % tensor.dim()) + [0, length - held]
+    return pad(tensor.narrow(dim, begin, held), widths, value=fill).contiguous()
 
 
 def gather_tokens(tensor: Tensor, tokens: int, group: Group = None, dim: int = 0) -> Tensor:

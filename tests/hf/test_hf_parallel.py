@@ -1,6 +1,11 @@
 """Under data and tensor parallelism a model gets the loss and gradients that eager attention gives each document."""
 
+import os
+import re
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,3 +127,19 @@ def test_transformers_tensor_parallelism(model_type):
     assert_like_one_process(model, eager, pack(documents), documents)
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     assert_exact(*(torch.cat(each.generate(documents[0][None], **options).logits) for each in (model, eager)))
+
+
+def test_the_example_starts_with_torchrun_and_learns(tiny_model, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    options = ["--model", tiny_model, "--device=cpu", "--backend=eager", "--split=2", "--tokens=255", "--steps=6"]
+    example = Path(__file__).parents[2] / "examples/parallel.py"
+    command = [*torchrun, "--nproc-per-node=2", example, *options, "--learning-rate=0.01", "--save", tmp_path]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert run.returncode == 0, run.stderr
+    whole, split = re.search(r"([\d.]+) in one process, ([\d.]+) on 2 ranks", run.stdout).groups()
+    before, after = re.search(r"([\d.]+) before, ([\d.]+) after", run.stdout).groups()
+    assert float(split) == pytest.approx(float(whole), abs=2e-4)
+    assert float(after) < float(before) - 1
+    assert "Graphs compiled: 1. Graph breaks: 0." in run.stdout
+    saved, first = (AutoModelForCausalLM.from_pretrained(folder).lm_head.weight for folder in (tmp_path, tiny_model))
+    assert 0 < (saved - first).abs().max() < 0.1
