@@ -60,7 +60,7 @@ def interfaces() -> Iterator[Pair]:
                 q, k, v, cu, cu, causal=True
             ),
         }
-        other = partial(sdpa, 1)
+        other: Attend = partial(sdpa, 1)
         pairs = {name: (way, other) for name, way in ways.items()}
         pairs["compiled"] = torch.compile(ways["varlen_attention"], dynamic=False), torch.compile(other, dynamic=False)
         constants = [leaf.detach() for leaf in inputs.leaves]
