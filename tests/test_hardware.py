@@ -39,6 +39,16 @@ def test_one_graph_serves_every_packing(config):
         assert_same_bits(result, fresh.run())
 
 
+def test_one_graph_serves_every_forest():
+    case = build("size128", "cuda", [256, 128, 128], parents=[-1, 0, 0], window_size=(200, 0))
+    graph, result = capture(case)
+    for lengths, parents in (([10, 200, 300], [-1, -1, 1]), ([300, 100, 0], [-1, 0, 1])):
+        case.cu_seqlens.copy_(offsets(lengths))
+        case.parents.copy_(torch.tensor(parents))
+        graph.replay()
+        assert_same_bits(result, case.run())
+
+
 def test_dropout_in_a_graph_follows_the_seed_and_changes_with_each_replay():
     case = build("dropout", "cuda", [40, 150])
     graph, result = capture(case.but(dropout_seed=None))
@@ -136,9 +146,10 @@ def test_tensors_on_a_device_that_is_not_current(config):
             assert torch.cuda.current_device() == current
 
 
-@each_config(["plain", "size128", "extras"])
+@each_config(["plain", "size128", "extras", "group3"])
 def test_a_thousand_runs_on_long_documents_give_the_same_bits(config):
-    case = build(config, "cuda", [4096, 37, 1024, 2500] * 2, causal=config != "extras")
+    parents = [-1, 0, 0, 0, -1, 4, 5, 4] if config == "group3" else None
+    case = build(config, "cuda", [4096, 37, 1024, 2500] * 2, causal=config != "extras", parents=parents)
     first, different = case.run(), torch.zeros(6, dtype=torch.int64, device="cuda")
     for _ in range(1000):
         for index, (again, expected) in enumerate(zip(case.run(), first, strict=True)):

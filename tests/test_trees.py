@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from arrange import INPUTS, part, spans, take
 from configs import CONFIGS, build, each_config
-from oracle import assert_accurate, assert_same_bits, make_case, offsets
+from oracle import Result, assert_accurate, assert_same_bits, make_case, offsets
 from packattn.trees import find_subtree_ends
 
 # Each GPU kernel: Hopper's at two head sizes, every option, the forward's narrower tiles, and the portable ones.
@@ -56,7 +56,7 @@ def test_a_tree_has_the_same_bits_alone_and_beside_nan(device, config, window):
     assert_same_bits(part(case.run(), tokens, tokens), alone[:5])
 
 
-@each_config(["size128"], every_arch=["size128"])
+@each_config(["plain"], every_arch=["plain"])
 def test_a_branch_finds_its_prompt_across_a_long_sibling(device, config):
     """The kernels search 32 slots at a time. The window keeps the sibling cheap."""
     case = grow(config, device, ([140, 4300, 60], [-1, 0, 0]), window_size=(50, 0))
@@ -94,6 +94,17 @@ def test_random_forests(device):
         assert_accurate(grow(config, device, forest, window_size=(window, 0), tail=tail))
 
     check()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hardware)])
+def test_eighty_thousand_segments_in_a_chain_and_in_a_star(device):
+    count = 80_000
+    chain = grow("fp32", device, ([1] * count, list(range(-1, count - 1))), window_size=(9, 0))
+    torch.testing.assert_close(chain.run()[:5], chain.but(parents=None, cu_seqlens=offsets([count])).run()[:5])
+    star = grow("plain", device, ([20] + [2] * count, [-1] + [0] * count))
+    path = torch.tensor([*range(20), -2, -1], device=device)
+    alone = star.but(parents=None, cu_seqlens=offsets([22]), **{name: getattr(star, name)[path] for name in INPUTS})
+    assert_accurate(alone, Result(star.forward()[0][path]))
 
 
 def subtree_ends_by_walking(parents):

@@ -61,6 +61,15 @@ def interpret():
     )
 
     backends.choose = lambda query: Portable
+    plan_tree = backends.plan_tree
+
+    def plan_tree_with_reach(*arguments):
+        queries, keys, slots = plan_tree(*arguments)
+        planner.write_reach(keys, slots)
+        return queries, keys, slots
+
+    backends.plan_tree = plan_tree_with_reach
+    assert_accurate(make_case([20, 250, 9], parents=[-1, 0, 0], heads=1, head_size=16, dtype=torch.float16))
     # The interpreter is wrong in bf16.
     assert_accurate(make_case([1, 0, 17, 70, 33], heads=4, key_heads=2, head_size=32, dtype=torch.float16, tail=3))
     options = dict(softcap=5.0, sinks=True, grad_lse=True, dropout_p=0.2, window_size=(9, 0), value_size=7)
@@ -93,13 +102,15 @@ def compile_kernels(architecture):
     triton.JITFunction.run = compile_only
     queries, keys, slots = empty_plan(1, 16, 16, torch.device("cpu"))
     planner.plan(backends.Documents(queries, keys, *torch.tensor([[0, 16]] * 2), None), (0, 0), slots)
-    expected = {"plan_kernel", "forward_kernel", "delta_kernel", "one_pass_kernel", "backward_kernel"}
+    planner.write_reach(keys, slots)
+    expected = {"plan_kernel", "reach_kernel", "forward_kernel", "delta_kernel", "one_pass_kernel", "backward_kernel"}
 
     # Only sm_86 is short of shared memory, so it takes every row of the table.
-    for element_bytes, size in TUNINGS if architecture == 86 else [(2, 128)]:
+    rows = [(*row, "holes") for row in (TUNINGS if architecture == 86 else [(2, 128)])]
+    for element_bytes, size, cuts in [*rows, (2, 128, "branches")]:
         dtype = torch.bfloat16 if element_bytes == 2 else torch.float32
         query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (4, 1))
-        problem = Problem(query, key, key, Plan(queries, keys, slots, "holes"), 1.0, 0.0, None, 0.0, None)
+        problem = Problem(query, key, key, Plan(queries, keys, slots, cuts), 1.0, 0.0, None, 0.0, None)
         out, lse = empty_outputs(query, key)
         variant = variant_of(problem, architecture == 90)
         tensors = out, lse, out, None, empty_gradients(query, key, key, lse)
