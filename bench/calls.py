@@ -179,9 +179,16 @@ def models() -> Iterator[Pair]:
     """Pretrained models in float32 through transformers, against the same model with `sdpa`."""
     import transformers
 
+    transformers.logging.set_verbosity_error()
+
     def load(kind: Any, name: str, **changes: Any) -> list[Any]:
-        load = partial(kind.from_pretrained, name, dtype=torch.float32, **changes)
-        return [load(attn_implementation=implementation) for implementation in ("packattn", "sdpa")]
+        """The two share their weights, since where those lie in memory can matter more than attention does."""
+        pair = [
+            kind.from_pretrained(name, dtype=torch.float32, attn_implementation=implementation, **changes)
+            for implementation in ("packattn", "sdpa")
+        ]
+        pair[1].load_state_dict(pair[0].state_dict(), assign=True)
+        return pair
 
     def padded(lengths: tuple[int, ...]) -> dict[str, Tensor]:
         mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
