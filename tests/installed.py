@@ -1,5 +1,6 @@
 """Checks the packattn that this Python imports, on every device, with no package beyond its transformers extra."""
 
+import os
 import re
 import subprocess
 import sys
@@ -22,7 +23,8 @@ example = Path(__file__).parents[1] / "examples/finetune.py"
 options = "--backend aot_eager --tokens 256 --steps 5 --learning-rate 0.01"
 with tempfile.TemporaryDirectory() as folder:
     command = [sys.executable, example, "--model", save_tiny_model(folder), *options.split()]
-    output = subprocess.check_output(command, text=True)
+    # On a GPU, later releases of transformers would download kernels for the model's other layers.
+    output = subprocess.check_output(command, text=True, env=os.environ | {"USE_HUB_KERNELS": "0"})
 print(f"\n{example.name} on {'cuda' if torch.cuda.is_available() else 'cpu'}\n{output}")
 before, after = re.search(r"([\d.]+) before, ([\d.]+) after", output).groups()
 assert float(after) < float(before) - 0.5
