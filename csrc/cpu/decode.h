@@ -23,7 +23,6 @@ class Decode {
     for (int row = 0; row < panel.rows; ++row) {
       maxima_[row] = tile.sink(panel, row);
       totals_[row] = 1;
-      std::fill_n(sums_[row], round_up(value_size_, kLanes), 0.f);
     }
     do {
       tile.gather(kChunkKeys);
@@ -66,7 +65,7 @@ class Decode {
     const float decay = exp(splat(maxima_[row] - shift))[0];
     maxima_[row] = maximum;
     totals_[row] = totals_[row] * decay + sum_lanes(totals);
-    scale_row(sums_[row], value_size_, decay);
+    if (!chunk.first) scale_row(sums_[row], value_size_, decay);
   }
 
   void add_values(Tile<T>& tile) {
@@ -84,8 +83,9 @@ class Decode {
       } else {
         pack_right(rows + key, count, value_size_, values);
       }
-      multiply({scores_.data + key / kPack, scores_.pitch, 1, values, sums_, 1, true, none}, {0, tile.panels[0].rows},
-               vectors, [&](Span) { return Extent{{0, vectors}, {0, words(count)}}; });
+      const bool started = key > 0 || !chunk.first;
+      multiply({scores_.data + key / kPack, scores_.pitch, 1, values, sums_, 1, started, none},
+               {0, tile.panels[0].rows}, vectors, [&](Span) { return Extent{{0, vectors}, {0, words(count)}}; });
     }
   }
 
