@@ -68,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--layers", type=int, default=LAYERS, help=f"fewer than {LAYERS} give a quick look")
     parser.add_argument("--rounds", type=int, default=3, help="timed steps of each contender (default 3)")
+    parser.add_argument("--no-memory", action="store_true", help="skip the extra step that finds the peak memory")
     parser.add_argument("--seed", type=int, default=0, help="of the documents")
 
 
@@ -151,7 +152,8 @@ def measure(name: str, mode: str, args: argparse.Namespace) -> tuple[Entry, list
     optimizer.step()
     optimizer.zero_grad()
     # Each weight has two moments beside it. Gradients are allocated within the step.
-    peak = 3 * sum(weight.nbytes for weight in model.parameters()) + peak_memory(args.device, step)
+    held = 3 * sum(weight.nbytes for weight in model.parameters())
+    peak = None if args.no_memory else held + peak_memory(args.device, step)
     seconds = [wall_time(args.device, step)[1] for _ in range(args.rounds)]
     timing = {"median": statistics.median(seconds), "low": min(seconds), "high": max(seconds), "samples": args.rounds}
     return {"step": timing, "first_step": first, "peak_bytes": peak}, gradient
@@ -189,7 +191,7 @@ def markdown(result: dict[str, Any]) -> str:
             "contender": entry["contender"],
             "tokens/s": report.digits(result["tokens"] / entry["step"]["median"]),
             "step ms": report.milliseconds(entry["step"]),
-            "peak MiB": f"{entry['peak_bytes'] / 2**20:,.0f}",
+            "peak MiB": f"{entry['peak_bytes'] / 2**20:,.0f}" if entry["peak_bytes"] else "",
             "first step s": report.digits(entry["first_step"]),
             "our speed-up": report.times(entry["step"]["median"] / ours[entry["mode"]])
             if entry["contender"] != OURS and entry["mode"] in ours
