@@ -27,6 +27,7 @@ PATIENCE = datetime.timedelta(minutes=5)
 
 def _serve(rank, store, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", PATIENCE, RANKS, rank)
     # Inductor's worker pool, probes and precompiled headers would take longer than these small graphs do.

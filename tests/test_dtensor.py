@@ -1,5 +1,8 @@
 """DTensor inputs give what one process gives, to the bit, because a head's results do not depend on the others."""
 
+import copy
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -8,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import packattn
 from oracle import Result, assert_accurate, assert_same_bits, make_case
@@ -171,6 +175,21 @@ def test_two_dimensional_meshes(shape):
 
 
 @on_two_ranks
+def test_a_layer_under_torchs_tensor_parallelism():
+    torch.manual_seed(0)
+    layer = torch.nn.ModuleDict({name: torch.nn.Linear(32, 32) for name in "qkvo"}).double()
+    plan = {name: ColwiseParallel(use_local_output=False) for name in "qkv"} | {"o": RowwiseParallel()}
+    sharded, results = parallelize_module(copy.deepcopy(layer), line(), plan), []
+    tokens = torch.randn(sum(LENGTHS), 32, dtype=torch.float64, requires_grad=True)
+    for each in (layer, sharded):
+        heads = [each[name](tokens).view(len(tokens), 4, 8) for name in "qkv"]
+        out = each.o(packattn.varlen_attention(*heads, build().cu_seqlens).flatten(1))
+        grads = torch.autograd.grad(out.square().sum(), [tokens, each.q.weight, each.k.weight, each.v.weight])
+        results.append(whole([out, *grads]))
+    torch.testing.assert_close(*results)
+
+
+@on_two_ranks
 def test_one_graph_serves_every_packing():
     compiled, case = torch.compile(wrapper, fullgraph=True, backend="aot_eager"), build(dropout_p=0.3)
     repacked = case.but(cu_seqlens=torch.tensor([0, 30, 31, 31, 50, 63], dtype=torch.int32))
@@ -210,3 +229,22 @@ def test_refusals():
         sharded.but(sinks=case.sinks[:4]).forward()
     with pytest.raises(ValueError, match="cu_seqlens"):
         sharded.but(cu_seqlens=case.cu_seqlens.flip(0)).forward()
+
+
+def test_packattn_needs_nothing_of_torch_distributed():
+    program = """
+import sys, torch, torch.distributed as dist
+sys.modules["transformers"] = None
+before = set(sys.modules)
+for name in [name for name in vars(dist) if not name.startswith("__")]:
+    delattr(dist, name)
+dist.is_available = lambda: False
+import packattn
+query = torch.ones(2, 1, 4, requires_grad=True)
+packattn.varlen_attention(query, query, query, torch.tensor([0, 2])).sum().backward()
+print([name for name in set(sys.modules) - before if name.startswith("torch.distributed")])
+packattn.split_tokens(query)
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stdout == "[]\n", run.stderr
+    assert "packattn: group needs torch.distributed" in run.stderr

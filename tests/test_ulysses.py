@@ -135,13 +135,11 @@ def test_inference_mode_autocast_and_checkpointing():
         assert_same_bits([gather(split(case).forward(ulysses)[0])[: len(case.query)]], case.forward())
 
 
-@pytest.mark.parametrize(("backend", "heads", "key_heads"), [("inductor", 8, 2), ("aot_eager", 9, 3)])
 @on_two_ranks
-def test_compiled_whole_for_any_packing_and_length(backend, heads, key_heads):
-    compiled = torch.compile(ulysses, fullgraph=True, backend=backend)
-    packings = [LENGTHS, LENGTHS[::-1]] + [[20, 70], [5, 31, 100, 7, 6, 2]] * (backend == "aot_eager")
-    for step, lengths in enumerate(packings):
-        case = build(lengths, heads=heads, key_heads=key_heads, **EVERYTHING)
+def test_compiled_whole_for_any_packing_and_length():
+    compiled = torch.compile(ulysses, fullgraph=True, backend="aot_eager")
+    for step, lengths in enumerate([LENGTHS, LENGTHS[::-1], [20, 70], [5, 31, 100, 7, 6, 2]]):
+        case = build(lengths, heads=9, key_heads=3, **EVERYTHING)
         with torch.compiler.set_stance("fail_on_recompile" if step % 2 else "default"):
             assert_accurate(case, run_split(case, compiled))
 

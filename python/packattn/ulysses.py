@@ -78,7 +78,7 @@ class Deal(NamedTuple):
 
     @staticmethod
     def best(ranks: int, heads: int, key_heads: int) -> "Deal":
-        """The one that leaves a rank the fewest query heads, with the fewest copies."""
+        """Of those with at most a copy a rank, the first that leaves a rank the fewest query heads."""
         best = Deal(ranks, key_heads, heads // key_heads, 1)
         for copies in range(2, ranks + 1):
             deal = Deal(ranks, key_heads, best.group_heads, copies)

@@ -1,7 +1,13 @@
 """A model on a batch that is split along its tokens gets what eager attention gives each document alone."""
 
+import re
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
+import torch.distributed as dist
+import transformers
 from test_hf_parallel import shard, take_gradients
 from tiny import (
     LENGTHS,
@@ -98,6 +104,30 @@ def test_ddp_and_fsdp_give_the_batchs_gradient_under_checkpointing(wrap):
 
 
 @on_two_ranks
+def test_the_manuals_trainer_takes_the_steps_that_trainer_takes():
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
+    names = {"Trainer": transformers.Trainer, "dist": dist, "packattn": packattn}
+    exec(re.search(r"^class SplitTrainer.*?\n\n\n", page, re.M | re.S)[0], names)
+    rows = [{"input_ids": document.tolist()} for document in random_documents(range(2, 18))]
+    results = []
+    for cls in (transformers.Trainer, names["SplitTrainer"]):
+        model = pair("llama")[0]
+        with tempfile.TemporaryDirectory() as folder:
+            options = dict(per_device_train_batch_size=2, gradient_accumulation_steps=2, logging_steps=1, optim="sgd")
+            options |= dict(learning_rate=0.1, num_train_epochs=1, save_strategy="no", use_cpu=True, ddp_backend="gloo")
+            trainer = cls(
+                model,
+                transformers.TrainingArguments(folder, **options),
+                transformers.DataCollatorWithFlattening(),
+                rows,
+            )
+            trainer.train()
+        assert trainer.args.world_size == 2
+        results.append(torch.tensor([[log["loss"], log["grad_norm"]] for log in trainer.state.log_history[:2]]))
+    assert_exact(*results)
+
+
+@on_two_ranks
 def test_one_graph_serves_every_packing():
     model, eager = pair("llama", layers=1)
     model.compile(fullgraph=True, backend="aot_eager")
@@ -174,6 +204,8 @@ def test_misuse_is_refused():
             model(**inputs)
     for message, inputs in (
         ("split already", batch),
+        ("the same on every rank", pack(random_documents(seed=dist.get_rank()))),
+        ("the same on every rank", pack(random_documents(LENGTHS[dist.get_rank() :]))),
         ("must hold input_ids", without(whole, "input_ids")),
         ("pixel_values cannot be split", whole | {"pixel_values": torch.zeros(2, 3, 39, 39)}),
         ("labels cannot be split", whole | {"labels": torch.tensor([1])}),

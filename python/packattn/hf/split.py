@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -21,7 +22,7 @@ class SplitMask(Opaque):
         'Load the model with attn_implementation="packattn", and give it the mask as it is'
     )
 
-    def __init__(self, whole: Tensor | TreeMask, positions: Tensor, group: "torch.distributed.ProcessGroup") -> None:
+    def __init__(self, whole: Tensor | TreeMask, positions: Tensor, group: "dist.ProcessGroup") -> None:
         self.whole = whole
         """Which of all ranks' `[B, T]` tokens are real, or their tree."""
         self.positions, self.group = positions, group
@@ -38,7 +39,7 @@ class SplitMask(Opaque):
 
 
 def split_batch(batch: Mapping[str, Any], group: Group = None, pad_token_id: int = 0) -> dict[str, Any]:
-    """This rank's run of each row of a batch, as a model's keyword arguments. Every rank passes the same batch.
+    """This rank's run of each row of a batch, as a model's keyword arguments. All ranks call it, with one batch.
 
     Rows are padded until the ranks divide them. Labels are shifted before they are split, and weighted so that the mean
     of the ranks' losses is the batch's loss: DDP and FSDP, which take that mean, then give its gradient.
@@ -61,6 +62,7 @@ def split_batch(batch: Mapping[str, Any], group: Group = None, pad_token_id: int
         items = (whole["shift_labels"] != IGNORED_LABEL).sum() if items is None else items
         whole["num_items_in_batch"] = items / group.size()
         whole.setdefault("labels", whole["shift_labels"])
+    _check_alike(whole, group)
     whole["attention_mask"] = SplitMask(whole["attention_mask"], whole["position_ids"], group)
     for name, value in whole.items():
         if isinstance(value, Tensor) and value.dim():
@@ -85,3 +87,13 @@ def _check(batch: Mapping[str, Any]) -> tuple[int, int]:
             "packattn: attention_mask must be shaped like input_ids to be split: see packattn.position_ids_from_mask"
         )
     return ids.shape[0], ids.shape[1]
+
+
+def _check_alike(batch: Mapping[str, Any], group: "dist.ProcessGroup") -> None:
+    """A sampler that gives each rank its own batch would otherwise splice them into one, without a sign."""
+    rows = {name: value.flatten().long() for name, value in batch.items() if isinstance(value, Tensor) and value.dim()}
+    own = {name: (len(row), int(row.cumsum(0).sum())) for name, row in rows.items()}
+    sums: list[Any] = [None] * group.size()
+    dist.all_gather_object(sums, own, group)
+    if any(other != own for other in sums):
+        raise ValueError("packattn: batch must be the same on every rank of group, and it differs")
