@@ -15,6 +15,7 @@ BASE = Shape("cuda", "bfloat16", sum(LENGTHS), heads=4, key_heads=1)
 SHAPES = (
     BASE,
     replace(BASE, prefixes=True),
+    replace(BASE, heads=2, head_size=256, value_size=256),
     replace(BASE, dtype="float16", head_size=64, value_size=64, causal=False, window=70, strided=True),
     replace(BASE, dtype="float32", head_size=40, value_size=24, softcap=5.0, sinks=True),
 )

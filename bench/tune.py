@@ -36,7 +36,7 @@ def candidates(table: str, size: int) -> list[Any]:
         from packattn.triton_kernels.hopper.launch import TUNINGS
 
         choices = itertools.product((64, 128, 256, 512, 1024), (2, 3, 4) if size == 64 else (2,))
-        return [TUNINGS[size] | {"section_slots": slots, "stages": stages} for slots, stages in choices]
+        return [TUNINGS[size]._replace(section_slots=slots, stages=stages) for slots, stages in choices]
     sides = (16, 32) if table == "short" else (32, 64, 128)
     return [config.Tiles(*tiles) for tiles in itertools.product(sides, sides, (4, 8), (1, 2))]
 
@@ -93,8 +93,6 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "chat", "web", "skewed"])
     parser.add_argument("--first", type=int, help="try only this many candidates")
     args = parser.parse_args()
-    if args.table == "hopper" and args.head_size > 128:
-        parser.error("the Hopper backward serves head sizes up to 128")
     tried = candidates(args.table, args.head_size)[: args.first]
 
     # Forking spares each process the imports. This one has not touched the GPU, and a fault ends only its candidate.

@@ -33,13 +33,21 @@ def test_every_kernel_compiles_and_fits_shared_memory(architecture):
 
 
 @pytest.mark.cuda
-@each_config(["size128", "group3"], every_arch=["group3"])
+@each_config(["size128", "group3", "size256"], every_arch=["group3"])
 def test_short_and_long_items_follow_each_other_round_every_ring(config):
     """Each block takes many items, and its consumers skip runs of steps of many lengths."""
     case = build(config, "cuda", [3, 70, 64, 200, 17, 129, 33, 1] * 3)
     result = case.run()
     assert_accurate(case, result)
     assert_same_bits(case.run(), result)
+
+
+@pytest.mark.cuda
+@pytest.mark.xdist_group("wide_extras")
+def test_every_option_past_head_size_128():
+    """There the Hopper backward's consumers share keys, and `dq` has only the panels that the keys need."""
+    sizes = dict(heads=6, key_heads=2, head_size=136, value_size=256, dtype=torch.float16)
+    assert_accurate(build("extras", "cuda", [70, 9, 33, 0], [200, 30, 10, 65], window_size=(90, 0), tail=3, **sizes))
 
 
 @pytest.mark.cuda

@@ -146,7 +146,7 @@ def test_tensors_on_a_device_that_is_not_current(config):
             assert torch.cuda.current_device() == current
 
 
-@each_config(["plain", "size128", "extras", "group3"])
+@each_config(["plain", "size128", "extras", "group3", "size256"])
 def test_a_thousand_runs_on_long_documents_give_the_same_bits(config):
     parents = [-1, 0, 0, 0, -1, 4, 5, 4] if config == "group3" else None
     case = build(config, "cuda", [4096, 37, 1024, 2500] * 2, causal=config != "extras", parents=parents)

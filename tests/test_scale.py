@@ -45,6 +45,8 @@ def peak_bytes(device, work):
         pytest.param("cuda", "plain", [1, 3, 0], 30, marks=pytest.mark.cuda),
         pytest.param("cuda", "plain", [900], 1, marks=pytest.mark.cuda),
         pytest.param("cuda", "size128", [300, 9], 1, marks=pytest.mark.cuda),
+        pytest.param("cuda", "group7", [200, 9], 1, marks=pytest.mark.cuda),
+        pytest.param("cuda", "size192", [300, 9], 1, marks=pytest.mark.cuda),
         pytest.param("cuda", "group16", [150, 9], 1, marks=pytest.mark.cuda),
         pytest.param("cuda", "dropout", [300, 9], 1, marks=pytest.mark.cuda),
         pytest.param("cuda", "plain", [1, 3], 40_000, marks=pytest.mark.hardware),

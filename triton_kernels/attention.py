@@ -49,6 +49,23 @@ def forward(problem: Problem, variant: Variant, out: Tensor, lse: Tensor, only_i
     )
 
 
+def _backward_arguments(
+    problem: Problem, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, gradients: Gradients
+) -> tuple[Inputs, Backward, int, int]:
+    tensors = Backward._make([*map(_view, (grad_out, *gradients[:3])), lse, grad_lse, gradients.delta])
+    return _inputs(problem), tensors, *_tokens(problem)
+
+
+def backward_short(
+    problem: Problem, variant: Variant, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, gradients: Gradients
+) -> None:
+    """The gradients of the documents that fit the one-pass kernel's tile."""
+    short = tuning(variant).short
+    one_pass.one_pass_kernel[(programs(problem.plan.slots, variant.key_heads),)](
+        *_backward_arguments(problem, lse, grad_out, grad_lse, gradients), variant, *short[:2], **_options(short)
+    )
+
+
 def backward(
     problem: Problem,
     variant: Variant,
@@ -61,15 +78,12 @@ def backward(
 ) -> None:
     """With `only_irregular`, the caller has prepared delta."""
     _, short, by_query, by_key = tuning(variant)
-    tensors = Backward._make([*map(_view, (grad_out, *gradients[:3])), lse, grad_lse, gradients.delta])
-    arguments = (_inputs(problem), tensors, *_tokens(problem))
+    tensors = lse, grad_out, grad_lse, gradients
     if not only_irregular:
         delta.prepare(problem, variant, out, grad_out, grad_lse, gradients, None, short.keys)
     if not only_irregular and short.keys:
-        one_pass.one_pass_kernel[(programs(problem.plan.slots, variant.key_heads),)](
-            *arguments, variant, *short[:2], **_options(short)
-        )
+        backward_short(problem, variant, *tensors)
     last_class = IRREGULAR_CLASS if only_irregular else last_class_over(short.keys)
     portable.backward_kernel[(programs(problem.plan.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
-        *arguments, last_class, variant, *by_query[:2], *by_key[:2], **_options(by_query)
+        *_backward_arguments(problem, *tensors), last_class, variant, *by_query[:2], *by_key[:2], **_options(by_query)
     )

@@ -1,4 +1,4 @@
-"""The two consumer warpgroups. Each holds `dk` and `dv` for 64 keys, and leaves `dS` in shared memory for `dq`."""
+"""The two consumers, up to head size 128. Each holds `dk` and `dv` for 64 keys, and leaves `dS` in shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,27 +10,34 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from packattn.triton_kernels.hopper.releases import barrier
+from packattn.triton_kernels.hopper.consumer import (
+    arrive_as,
+    as_operand,
+    between,
+    find_exponents,
+    indices,
+    load_by_query,
+    load_key_spans,
+    narrow,
+    start_grad_weights,
+    start_product,
+    store_gradient,
+    times,
+    widen,
+)
 from packattn.triton_kernels.hopper.shared import (
     BOTH,
-    LARGE,
-    MASKED,
-    TILE,
-    WINDOWED,
     Arguments,
     Barriers,
     Buffers,
-    ClippedMap,
     Item,
     Step,
     arrive,
     half_keys,
     next_item,
     next_step,
-    product_layout,
     receive,
     stage_of,
-    store_box,
     uniform,
     wait,
     wait_for_previous,
@@ -38,70 +45,7 @@ from packattn.triton_kernels.hopper.shared import (
 )
 from packattn.triton_kernels.slots import load_spans
 from packattn.triton_kernels.tiles import Rows, row_offsets
-from packattn.triton_kernels.weights import LOG2E, NEVER, exponent, finish_delta, inverse, score, softmax
-
-
-@gluon.jit
-def _indices(AXIS: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, TILE, gl.SliceLayout(1 - AXIS, product_layout(TILE)))
-
-
-@gluon.jit
-def _between(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    """Which columns lie within each row's bounds."""
-    # Bits 1 and 2 of a column come from the thread. Moving them to the bounds leaves constants to compare with.
-    columns = _indices(1)[None, :]
-    return ((columns & ~6) - (low[:, None] - (columns & 6))).to(gl.uint32) < (high - low).to(gl.uint32)[:, None]
-
-
-@gluon.jit
-def _operand(tile: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(tile, gl.DotOperandLayout(0, product_layout(COLUMNS), 2), assert_trivial=True)
-
-
-@gluon.jit
-def _narrow(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Round to 16 bits, two to a register. The compiler would keep a register for each that is read again."""
-    if gl.float16 == DTYPE:
-        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [tile], gl.float16, False, 2)
-    else:
-        return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [tile], gl.bfloat16, False, 2)
-
-
-@gluon.jit
-def _widen(tile: gl.tensor) -> gl.tensor:
-    """Undo `_narrow` here and now, and not once for all uses."""
-    if tile.dtype == gl.float16:
-        code: gl.constexpr = (
-            "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
-        )
-        return gl.inline_asm_elementwise(code, "=r,=r,r", [tile], gl.float32, False, 2)
-    else:
-        return gl.inline_asm_elementwise(
-            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;", "=&r,=r,r", [tile], gl.float32, False, 2
-        )
-
-
-@gluon.jit
-def _times(weights: gl.tensor, slope: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    if slope is not None:
-        tile *= _widen(slope)
-    return _widen(weights) * tile
-
-
-@gluon.jit
-def _start_product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    return warpgroup_mma(left, right.permute((1, 0)), zeros(TILE), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _arrive_as(barriers: gl.shared_memory_descriptor, use: gl.tensor, alone: gl.tensor) -> None:
-    """Arrive for this consumer, and also for the other if that one has no part in the step."""
-    barrier()
-    if alone:
-        mbarrier.arrive(stage_of(barriers, use), count=2)
-    else:
-        mbarrier.arrive(stage_of(barriers, use))
+from packattn.triton_kernels.weights import finish_delta, inverse, score, softmax
 
 
 @gluon.jit
@@ -120,50 +64,33 @@ def _long_step(
 ) -> gl.tuple:
     """Scores are keys by queries, so that the weights and their gradients feed `dv` and `dk` from registers."""
     V: gl.constexpr = C.variant
-    by_query: gl.constexpr = gl.SliceLayout(0, product_layout(TILE))
     query, grad_out = stage_of(buffers.queries, use), stage_of(buffers.grad_outs, use)
     key, value = stage_of(buffers.key_tiles, half_use), stage_of(buffers.value_tiles, half_use)
     wait(barriers.step_full, use)
-    products = _start_product(key, query)
+    products = start_product(key, query)
 
     # Shared memory is slow to answer under the products, so each read starts well before its use.
     step = Step(*receive(buffers.steps, use))
     if first:
         wait(barriers.values_full, half_use)
-    lse = stage_of(buffers.lses, use).load(by_query)
+    lse = load_by_query(buffers.lses, use)
     products = warpgroup_mma_wait(0, deps=[products])
-    scores, slope = score(products, args.scale, args.softcap, V)
-    if step.flags & LARGE:
-        exponents = exponent(scores, lse[None, :])
-    elif V.softcap:
-        exponents = gl.fma(scores, LOG2E, lse[None, :])
-    else:
-        exponents = gl.fma(products, args.scale * LOG2E, lse[None, :])
-    if step.flags & MASKED:
-        low, high = [gl.maximum(gl.minimum(bound - step.begin, C.tokens), 0) * C.pack for bound in spans]
-        exponents = gl.where(_between(low, high), exponents, NEVER)
-    if V.branches:  # noqa: SIM102  (only this condition is known when compiling)
-        if step.flags & WINDOWED:
-            firsts = stage_of(buffers.firsts, use).load(by_query).to(gl.int32)
-            exponents = gl.where(HALF * TILE + _indices(0)[:, None] >= firsts[None, :], exponents, NEVER)
-    less_delta = stage_of(buffers.deltas, use).load(by_query)
-    weights, slope = _narrow(gl.exp2(exponents), key.dtype), _narrow(slope, key.dtype) if V.softcap else None
+    exponents, slope = find_exponents(args, buffers, use, step, products, lse, spans, C, HALF)
+    less_delta = load_by_query(buffers.deltas, use)
+    weights, slope = narrow(gl.exp2(exponents), key.dtype), narrow(slope, key.dtype) if V.softcap else None
 
-    # The sum starts from -delta, which spares a subtraction and the registers to hold it meanwhile.
-    grad_weights = warpgroup_mma(
-        value, grad_out.permute((1, 0)), gl.broadcast(less_delta[None, :], zeros(TILE))[0], is_async=True
-    )
-    grad_value = warpgroup_mma(_operand(weights, C.size), grad_out, grad_value, is_async=True)
+    grad_weights = start_grad_weights(value, grad_out, less_delta)
+    grad_value = warpgroup_mma(as_operand(weights, C.size), grad_out, grad_value, is_async=True)
     wait_for_previous(barriers.scores_empty, use)
-    grad_scores = _narrow(_times(weights, slope, warpgroup_mma_wait(1, deps=[grad_weights])), key.dtype)
-    grad_key = warpgroup_mma(_operand(grad_scores, C.size), query, grad_key, is_async=True)
+    grad_scores = narrow(times(weights, slope, warpgroup_mma_wait(1, deps=[grad_weights])), key.dtype)
+    grad_key = warpgroup_mma(as_operand(grad_scores, C.size), query, grad_key, is_async=True)
 
     stage_of(buffers.grad_scores, 2 * use + HALF).store(grad_scores)
     fence_async_shared()
     alone = HALF == 0 and step.flags & BOTH != BOTH
-    _arrive_as(barriers.scores_full, use, alone)
+    arrive_as(barriers.scores_full, use, alone)
     grad_key, grad_value, _, _ = warpgroup_mma_wait(0, deps=[grad_key, grad_value, weights, grad_scores])
-    _arrive_as(barriers.step_empty, use, alone)
+    arrive_as(barriers.step_empty, use, alone)
     return grad_key, grad_value
 
 
@@ -185,48 +112,38 @@ def _short_step(
     query, grad_out = stage_of(buffers.queries, use), stage_of(buffers.grad_outs, use)
     key, value = stage_of(buffers.key_tiles, half_use), stage_of(buffers.value_tiles, half_use)
     step = next_step(buffers, barriers.step_sent, use)
-    tokens = step.begin + _indices(0) // C.pack
+    tokens = step.begin + indices(0) // C.pack
     begin, end = load_spans(args.query_spans, step.batch, args.query_tokens, tokens, tokens < step.end)
-    rows = Rows(step.batch, tokens, step.head + _indices(0) % C.pack, tokens < step.end, begin, end)
+    rows = Rows(step.batch, tokens, step.head + indices(0) % C.pack, tokens < step.end, begin, end)
     wait(barriers.step_full, use)
-    scores, slope = score(warpgroup_mma_wait(0, deps=[_start_product(query, key)]), args.scale, args.softcap, V)
-    weights = softmax(scores, _between(begin - first_key, end - first_key), args.sinks, rows)
+    scores, slope = score(warpgroup_mma_wait(0, deps=[start_product(query, key)]), args.scale, args.softcap, V)
+    weights = softmax(scores, between(begin - first_key, end - first_key), args.sinks, rows)
     total = gl.sum(weights, 1)
-    weights, slope = _narrow(weights, key.dtype), _narrow(slope, key.dtype) if V.softcap else None
+    weights, slope = narrow(weights, key.dtype), narrow(slope, key.dtype) if V.softcap else None
 
     # The other consumer has no part in this step, so its half of the stage holds the weights.
     wait(barriers.values_full, half_use)
-    grad_weights = _start_product(grad_out, value)
+    grad_weights = start_product(grad_out, value)
     own, other = stage_of(buffers.grad_scores, 2 * use + HALF), stage_of(buffers.grad_scores, 2 * use + 1 - HALF)
     wait_for_previous(barriers.scores_empty, use)
     other.permute((1, 0)).store(weights)
     # Rounding moved the weights' total. Undoing that in delta lets what all values share cancel from dS.
-    correction = total * inverse(gl.sum(_widen(weights), 1))
+    correction = total * inverse(gl.sum(widen(weights), 1))
     grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
-    sums = gl.sum(_widen(weights) * grad_weights, 1) * correction
+    sums = gl.sum(widen(weights) * grad_weights, 1) * correction
     # Only the sinks' gradient needs delta afterwards.
     delta = finish_delta(
         sums, rows, row_offsets(rows, args.query_tokens, V), args.grad_lse, None if args.sinks is None else args.delta
     )
-    grad_scores = _times(weights, slope, grad_weights - delta[:, None])
-    own.permute((1, 0)).store(_narrow(gl.where((begin < end)[:, None], grad_scores, 0.0), key.dtype))
+    grad_scores = times(weights, slope, grad_weights - delta[:, None])
+    own.permute((1, 0)).store(narrow(gl.where((begin < end)[:, None], grad_scores, 0.0), key.dtype))
     fence_async_shared()
-    _arrive_as(barriers.scores_full, use, True)
+    arrive_as(barriers.scores_full, use, True)
     grad_value = warpgroup_mma(other, grad_out, grad_value, is_async=True)
     grad_key = warpgroup_mma(own, query, grad_key, is_async=True)
     grad_key, grad_value = warpgroup_mma_wait(0, deps=[grad_key, grad_value])
-    _arrive_as(barriers.step_empty, use, True)
+    arrive_as(barriers.step_empty, use, True)
     return grad_key, grad_value
-
-
-@gluon.jit
-def _store_gradient(
-    tensor: ClippedMap, buffer: gl.shared_memory_descriptor, gradient: gl.tensor, place: gl.tuple
-) -> None:
-    buffer.store(gradient.to(buffer.dtype))
-    fence_async_shared()
-    barrier()
-    store_box(tensor, buffer, place)
 
 
 @gluon.jit
@@ -264,8 +181,8 @@ def form_grad_keys(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.
                 if (item_use > 0) & (index == 0):
                     _release_item(barriers, item_use - 1)
         else:
-            keys, first_step = item.key_begin + HALF * TILE + _indices(0), uniform(item.first_step)
-            spans = load_spans(args.key_spans, item.batch, args.key_tokens, keys, keys < item.key_end)
+            first_step = uniform(item.first_step)
+            spans = load_key_spans(args, item, HALF)
             # This consumer may have skipped steps, and the short rings tell only neighbouring uses apart.
             if steps > 0:
                 wait(barriers.step_sent, first_step)
@@ -291,14 +208,14 @@ def form_grad_keys(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.
         key, value = stage_of(buffers.key_tiles, half_use), stage_of(buffers.value_tiles, half_use)
         place = half_keys(Item(*receive(buffers.items, item_use)), HALF)
         wait(barriers.values_full, half_use)
-        _store_gradient(args.grad_value, value, grad_value, place)
-        grad_key = _narrow(grad_key * args.scale, key.dtype)
+        store_gradient(args.grad_value, value, grad_value, place)
+        grad_key = narrow(grad_key * args.scale, key.dtype)
         tma.store_wait(0)
         arrive(barriers.values_empty, half_use)
         if steps > 0:
             mbarrier.wait(barriers.keys_read.index(HALF), key_phase)
             key_phase ^= 1
-        _store_gradient(args.grad_key, key, grad_key, place)
+        store_gradient(args.grad_key, key, grad_key, place)
         item_use += 1
         item = next_item(buffers, barriers, item_use)
     tma.store_wait(0)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +12,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from packattn.backends.native import strides
 from packattn.problem import Gradients, Problem
+from packattn.triton_kernels import attention
 from packattn.triton_kernels import delta as delta_pass
-from packattn.triton_kernels.config import Variant
+from packattn.triton_kernels.config import Variant, tuning
 from packattn.triton_kernels.hopper.keys import form_grad_keys
 from packattn.triton_kernels.hopper.loader import load, load_values
 from packattn.triton_kernels.hopper.queries import PARTIAL_BOX, PARTIAL_LAYOUT, form_grad_queries, move_panels
 from packattn.triton_kernels.hopper.releases import SCHEDULING
 from packattn.triton_kernels.hopper.shared import (
-    KEYS,
     MESSAGE_STAGES,
     MOVERS,
     REACH,
@@ -32,23 +33,36 @@ from packattn.triton_kernels.hopper.shared import (
     make_barriers,
     tile_layout,
 )
+from packattn.triton_kernels.hopper.wide import form_one_gradient
 from packattn.triton_kernels.repeated import Repeated
 
+
+class Tuning(NamedTuple):
+    """`Config` describes these."""
+
+    section_slots: int
+    stages: int
+    registers: tuple[int, int, int]
+
+
 LARGEST_PACK = 8
-# By head size. Measured on an H100 with bench/tune.py.
+# By head size. 64 and 128 were measured on an H100. bench/tune.py times the alternatives.
 TUNINGS = {
-    64: {"section_slots": 256, "stages": 4, "consumer_registers": 184, "query_registers": 88, "producer_registers": 56},
-    128: {
-        "section_slots": 256,
-        "stages": 2,
-        "consumer_registers": 208,
-        "query_registers": 64,
-        "producer_registers": 32,
-    },
+    64: Tuning(section_slots=256, stages=4, registers=(184, 88, 56)),
+    128: Tuning(section_slots=256, stages=2, registers=(208, 64, 32)),
+    256: Tuning(section_slots=128, stages=2, registers=(200, 72, 40)),
 }
 # Four warpgroups share the register file.
 OPTIONS = {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": False, **SCHEDULING}
 BOX_LAYOUT = tile_layout(5)
+
+
+@gluon.jit
+def _consume(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, HALF: gl.constexpr) -> None:
+    if C.halves == 2:
+        form_grad_keys(args, buffers, barriers, C, HALF)
+    else:
+        form_one_gradient(args, buffers, barriers, C, HALF)
 
 
 @Repeated.jit(gluon.jit, unaligned=["sinks", "lse", "grad_lse"])
@@ -81,24 +95,25 @@ def hopper_backward_kernel(
     C: gl.constexpr,
 ) -> None:
     SIZE: gl.constexpr = C.size
+    HALVES: gl.constexpr = C.halves
     ITEMS: gl.constexpr = 2
     STEPS: gl.constexpr = C.stages
-    CONSUMER: gl.constexpr = C.consumer_registers
-    QUERY: gl.constexpr = C.query_registers
-    PRODUCER: gl.constexpr = C.producer_registers
+    CONSUMER: gl.constexpr = C.registers[0]
+    QUERY: gl.constexpr = C.registers[1]
+    PRODUCER: gl.constexpr = C.registers[2]
     dtype: gl.constexpr = query.dtype
     tiled: gl.constexpr = tile_layout(2)
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     buffers = Buffers(
-        gl.allocate_shared_memory(dtype, [2 * ITEMS, TILE, SIZE], tiled),
-        gl.allocate_shared_memory(dtype, [2, TILE, SIZE], tiled),
+        gl.allocate_shared_memory(dtype, [2 * ITEMS if HALVES == 2 else 1, TILE, SIZE], tiled),
+        gl.allocate_shared_memory(dtype, [HALVES, TILE, SIZE], tiled),
         gl.allocate_shared_memory(dtype, [STEPS, TILE, SIZE], tiled),
         gl.allocate_shared_memory(dtype, [STEPS, TILE, SIZE], tiled),
         gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
         gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
         gl.allocate_shared_memory(gl.uint8, [STEPS, TILE], plain) if C.variant.branches else None,
-        gl.allocate_shared_memory(dtype, [2 * STEPS, TILE, TILE], tiled),
-        gl.allocate_shared_memory(dtype, [2, 2 * TILE, TILE], tiled),
+        gl.allocate_shared_memory(dtype, [HALVES * STEPS, TILE, TILE], tiled),
+        gl.allocate_shared_memory(dtype, [HALVES, 2 * TILE, TILE], tiled),
         gl.allocate_shared_memory(gl.int32, [ITEMS, WORDS], plain),
         gl.allocate_shared_memory(gl.int32, [MESSAGE_STAGES, WORDS], plain),
     )
@@ -111,11 +126,12 @@ def hopper_backward_kernel(
         make_barriers(MESSAGE_STAGES, 1),  # step_sent
         make_barriers(STEPS, 2),  # step_full
         make_barriers(STEPS, 2),  # step_empty
+        make_barriers(STEPS, 1) if HALVES == 1 else None,  # weights_full
         make_barriers(STEPS, 2),  # scores_full
         make_barriers(STEPS, 1),  # scores_empty
         make_barriers(MESSAGE_STAGES, 1),  # turn
-        make_barriers(MOVERS * SIZE // TILE, 1),  # panel_full
-        make_barriers(2, 1),  # panel_empty
+        make_barriers(MOVERS * C.panels, 1),  # panel_full
+        make_barriers(HALVES, 1),  # panel_empty
     )
     args = Arguments(
         ClippedMap(query, query_batch), ClippedMap(grad_out, grad_out_batch),
@@ -126,8 +142,8 @@ def hopper_backward_kernel(
     )  # fmt: skip
     gl.warp_specialize(
         [
-            (form_grad_keys, (args, buffers, barriers, C, 0)),
-            (form_grad_keys, (args, buffers, barriers, C, 1)),
+            (_consume, (args, buffers, barriers, C, 0)),
+            (_consume, (args, buffers, barriers, C, 1)),
             (form_grad_queries, (args, buffers, barriers, C)),
             (load, (args, buffers, barriers, C)),
             (load_values, (args, buffers, barriers, C)),
@@ -143,7 +159,16 @@ def hopper_backward_kernel(
 def _configure(variant: Variant) -> Config:
     pack = math.gcd(variant.group, LARGEST_PACK)
     packing = pack, TILE.value // pack, variant.heads // pack, variant.group // pack
-    return Config(variant, variant.block, *packing, **TUNINGS[variant.block])
+    halves, short = (2, TILE.value) if variant.block <= 128 else (1, tuning(variant).short.keys)
+    tiling = halves, halves * TILE.value, math.ceil(variant.head_size / TILE.value), short
+    return Config(variant, variant.block, *tiling, *packing, *TUNINGS[variant.block])
+
+
+def scratch_fits(variant: Variant) -> bool:
+    """Whether a token's partial `dq`, with its share of ragged tiles, stays under twice its inputs and `grad_out`."""
+    config = _configure(variant)
+    scratch = 4 * variant.heads * config.panels * TILE.value * (1 + config.tokens / config.keys)
+    return scratch <= 2 * 2 * (variant.heads + variant.key_heads) * (variant.head_size + variant.value_size)
 
 
 @functools.cache
@@ -190,12 +215,14 @@ def backward(
     config = _configure(variant)
     batch, query_tokens, _ = plan.queries.shape
     key_tokens = plan.keys.shape[1]
-    tiles = (batch * query_tokens // config.tokens + batch * key_tokens // KEYS.value + 1) * config.packs
+    tiles = (batch * query_tokens // config.tokens + batch * key_tokens // config.keys + 1) * config.packs
     counters, partials = (
         plan.slots.new_empty(1 + tiles),
-        lse.new_empty(tiles * config.size // tile * PARTIAL_BOX[0], PARTIAL_BOX[1]),
+        lse.new_empty(tiles * config.panels * PARTIAL_BOX[0], PARTIAL_BOX[1]),
     )
-    delta_pass.prepare(problem, variant, out, grad_out, grad_lse, gradients, counters, tile)
+    delta_pass.prepare(problem, variant, out, grad_out, grad_lse, gradients, counters, config.short)
+    if config.halves == 1:
+        attention.backward_short(problem, variant, lse, grad_out, grad_lse, gradients)
     query_box, key_box = [1, 1, config.tokens, config.pack, config.size], [1, 1, tile, 1, config.size]
     hopper_backward_kernel.launch(
         device,

@@ -9,7 +9,6 @@ from packattn.triton_kernels.hopper.shared import (
     ACTIVE,
     FINAL,
     FOLLOWS,
-    KEYS,
     LARGE,
     MASKED,
     MOVERS,
@@ -31,7 +30,7 @@ from packattn.triton_kernels.hopper.shared import (
     uniform,
     wait_for_previous,
 )
-from packattn.triton_kernels.slots import Slot, load_slot, load_spans, reach_of, slots_over
+from packattn.triton_kernels.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
 from packattn.triton_kernels.weights import LOG2E
 
 # Under this, rounding lse * log2(e) moves a weight by less than 2^-16.
@@ -47,9 +46,12 @@ def _send_item(
     send(buffers.items, use, item)
     barrier()
     full = stage_of(barriers.item_full, use)
-    mbarrier.expect(full, KEYS * C.size * 2)
-    for half in gl.static_range(2):
-        load_box(args.key, stage_of(buffers.key_tiles, 2 * use + half), half_keys(item, half), full)
+    if C.halves == 1:
+        mbarrier.arrive(full)
+    else:
+        mbarrier.expect(full, C.keys * C.size * 2)
+        for half in gl.static_range(2):
+            load_box(args.key, stage_of(buffers.key_tiles, 2 * use + half), half_keys(item, half), full)
 
 
 @gluon.jit
@@ -84,7 +86,7 @@ def _send_step(
         stage_of(buffers.deltas, use).store(-delta)
         step = Step(step.flags | gl.where(large, LARGE, 0), *step[1:])
         if C.variant.branches:
-            stage_of(buffers.firsts, use).store(gl.minimum(gl.maximum(firsts - first_key, 0), KEYS).to(gl.uint8))
+            stage_of(buffers.firsts, use).store(gl.minimum(gl.maximum(firsts - first_key, 0), C.keys).to(gl.uint8))
             step = Step(step.flags | gl.where(gl.max(firsts) > first_key, WINDOWED, 0), *step[1:])
     send(buffers.steps, use, step)
     arrive(barriers.step_sent, use)
@@ -92,13 +94,19 @@ def _send_step(
 
 
 @gluon.jit
-def _follows_in_tree(slots: gl.tensor, slot: Slot, key_tile: gl.tensor, begin: gl.tensor) -> gl.tensor:
+def _reach(slots: gl.tensor, slot: Slot, key_tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The address of where the queries end that a tree's key tile visits."""
+    return reach_of(slots, slot.first_slot + key_tile // (SLOT_TOKENS // C.keys))
+
+
+@gluon.jit
+def _follows_in_tree(slots: gl.tensor, slot: Slot, key_tile: gl.tensor, begin: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """The flags that name the last earlier key tile to visit the queries from `begin`. Those of siblings do not."""
     found, searched = gl.to_tensor(-1), key_tile
     while (found < 0) & (searched > 0):
         searched -= 32
         tiles = searched + gl.arange(0, 32, LANES)
-        found = gl.max(gl.where(gl.load(reach_of(slots, slot.first_slot + tiles), tiles >= 0, 0) > begin, tiles, -1))
+        found = gl.max(gl.where(gl.load(_reach(slots, slot, tiles, C), tiles >= 0, 0) > begin, tiles, -1))
     return gl.where(found < 0, 0, FOLLOWS | (key_tile - 1 - found) << SKIPPED_SHIFT)
 
 
@@ -115,20 +123,20 @@ def _send_long(
     C: gl.constexpr,
 ) -> gl.tensor:
     """Send a key tile and its steps, from its last queries to its first. Returns the number of steps."""
-    first_key = slot.key_begin + key_tile * KEYS
-    keys = gl.minimum(slot.key_end - first_key, KEYS)
+    first_key = slot.key_begin + key_tile * C.keys
+    keys = gl.minimum(slot.key_end - first_key, C.keys)
     # Spans rise with the key, so those at the tile's edges tell who sees any of it, all of it, or its neighbours.
     spans = args.key_spans + 2 * (slot.batch.to(gl.int64) * args.key_tokens + first_key)
     any_from, all_to = gl.load(spans), gl.load(spans + 1)
     all_from, any_to = gl.load(spans + 2 * keys - 2), gl.load(spans + 2 * keys - 1)
     second_from = gl.load(spans + 2 * TILE, keys > TILE, slot.query_end)
     earlier_to = gl.load(spans - 1, key_tile > 0, slot.query_begin)
-    later_from = gl.load(spans + 2 * KEYS, first_key + KEYS < slot.key_end, slot.query_end)
+    later_from = gl.load(spans + 2 * C.keys, first_key + C.keys < slot.key_end, slot.query_end)
     if C.variant.branches:
         # In a tree only their beginnings rise.
-        ends = gl.load(spans + 2 * gl.minimum(gl.arange(0, KEYS, LANES), keys - 1) + 1)
-        all_to, any_to = gl.min(ends), gl.max(ends)
-    all_to = gl.where(keys < KEYS, 0, all_to)
+        ends = gl.load(spans + 2 * gl.minimum(gl.arange(0, C.keys, LANES), keys - 1) + 1)
+        all_to, any_to = gl.min(ends), gl.load(_reach(args.slots, slot, key_tile, C))
+    all_to = gl.where(keys < C.keys, 0, all_to)
 
     high = gl.cdiv(any_to - slot.query_begin, C.tokens)
     steps = gl.where(any_from < any_to, high - (any_from - slot.query_begin) // C.tokens, 0) * C.group_packs
@@ -140,7 +148,7 @@ def _send_long(
 
     # Only a document of several key tiles has partial sums, so the key term gives each room for its ragged last tile.
     last_tile = (slot.batch * args.query_tokens + slot.query_begin) // C.tokens + high - 1
-    last_tile += ((slot.batch.to(gl.int64) * args.key_tokens + slot.key_begin) // KEYS).to(gl.int32)
+    last_tile += ((slot.batch.to(gl.int64) * args.key_tokens + slot.key_begin) // C.keys).to(gl.int32)
     last_begin = slot.query_begin + (high - 1) * C.tokens
     for index in range(steps):
         back, pack = index // C.group_packs, head * C.group_packs + index % C.group_packs
@@ -149,7 +157,7 @@ def _send_long(
         flags = ACTIVE | gl.where(index < shared_steps, ACTIVE << 1, 0)
         flags |= gl.where(index == steps - 1, FINAL, 0) | gl.where(index == shared_steps - 1, FINAL << 1, 0)
         if C.variant.branches:
-            follows = _follows_in_tree(args.slots, slot, key_tile, begin)
+            follows = _follows_in_tree(args.slots, slot, key_tile, begin, C)
         else:
             follows = gl.where(begin < earlier_to, FOLLOWS, 0)
         flags |= follows | gl.where(later_from < end, PRECEDES, 0)
@@ -207,36 +215,39 @@ def _claim(counters: gl.tensor) -> gl.tensor:
 @gluon.jit
 def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
     KEY_HEADS: gl.constexpr = C.variant.key_heads
+    SLOT_TILES: gl.constexpr = SLOT_TOKENS // C.keys
+    SLOT_TICKETS: gl.constexpr = SLOT_TILES * KEY_HEADS
     PAIRS: gl.constexpr = (KEY_HEADS + 1) // 2
-    first_long, first_short = 0 if C.variant.branches else gl.load(args.slots), slots_over(args.slots, TILE)
-    long_tickets = (first_short - first_long) * KEY_HEADS
+    first_long, first_short = 0 if C.variant.branches else gl.load(args.slots), slots_over(args.slots, C.short)
+    long_tickets = (first_short - first_long) * SLOT_TICKETS
     item_use, step_use = gl.to_tensor(0), gl.to_tensor(0)
 
     # A document's key tiles have rising tickets, so a block waits only for blocks that are already running.
     ticket = uniform(_claim(args.counters))
     while ticket < long_tickets:
-        slot = load_slot(args.slots, first_long + ticket // KEY_HEADS)
+        slot = load_slot(args.slots, first_long + ticket // SLOT_TICKETS)
         # Interleaving heads spaces out the tiles that wait for each other, and starts the longest ones first.
         section = gl.minimum(gl.maximum(C.section_slots // slot.slot_count, 1), KEY_HEADS)
-        index = ticket - (slot.first_slot - first_long) * KEY_HEADS
-        first_head = index // (section * slot.slot_count) * section
-        index, width = index - first_head * slot.slot_count, gl.minimum(section, KEY_HEADS - first_head)
-        if slot.key_begin + index // width * KEYS < slot.key_end:
+        index, tiles = ticket - (slot.first_slot - first_long) * SLOT_TICKETS, slot.slot_count * SLOT_TILES
+        first_head = index // (section * tiles) * section
+        index, width = index - first_head * tiles, gl.minimum(section, KEY_HEADS - first_head)
+        if slot.key_begin + index // width * C.keys < slot.key_end:
             step_use += _send_long(
                 args, buffers, barriers, item_use, step_use, slot, index // width, first_head + index % width, C
             )
             item_use += 1
         ticket = uniform(_claim(args.counters))
 
-    # Nothing waits for a short item, so the next is claimed ahead.
-    ticket -= long_tickets
-    short_tickets = (slots_over(args.slots, 0) - first_short) * PAIRS
-    while ticket < short_tickets:
-        claim = _claim(args.counters)
-        slot = load_slot(args.slots, first_short + ticket // PAIRS)
-        step_use += _send_short(args, buffers, barriers, item_use, step_use, slot, ticket % PAIRS * 2, C)
-        item_use += 1
-        ticket = uniform(claim) - long_tickets
+    if C.halves == 2:
+        # Nothing waits for a short item, so the next is claimed ahead.
+        ticket -= long_tickets
+        short_tickets = (slots_over(args.slots, 0) - first_short) * PAIRS
+        while ticket < short_tickets:
+            claim = _claim(args.counters)
+            slot = load_slot(args.slots, first_short + ticket // PAIRS)
+            step_use += _send_short(args, buffers, barriers, item_use, step_use, slot, ticket % PAIRS * 2, C)
+            item_use += 1
+            ticket = uniform(claim) - long_tickets
 
     wait_for_previous(barriers.item_empty, item_use)
     send(buffers.items, item_use, (-1,))
@@ -248,16 +259,18 @@ def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr)
 
 @gluon.jit
 def load_values(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
-    """Values have one stage, since they are needed later than keys. Waiting for it must not hold up the steps."""
+    """Values have one stage, and so have keys past head size 128. Waiting for it must not hold up the steps."""
     use = gl.to_tensor(0)
     item = next_item(buffers, barriers, use)
     while item.first_step >= 0:
-        # In a long item the second half finishes first.
+        # In a long item the second consumer's buffer is free first.
         for half in gl.static_range(1, -1, -1):
             wait_for_previous(barriers.values_empty, 2 * use + half)
-            mbarrier.expect(barriers.values_full.index(half), TILE * C.size * 2)
-            load_box(
-                args.value, buffers.value_tiles.index(half), half_keys(item, half), barriers.values_full.index(half)
-            )
+            full, place = barriers.values_full.index(half), half_keys(item, half % C.halves)
+            mbarrier.expect(full, TILE * C.size * 2)
+            if C.halves == 1 and half == 0:
+                load_box(args.key, buffers.key_tiles.index(0), place, full)
+            else:
+                load_box(args.value, buffers.value_tiles.index(half % C.halves), place, full)
         use += 1
         item = next_item(buffers, barriers, use)

@@ -83,17 +83,18 @@ def _start_product(
     half: gl.tensor,
     total: gl.tensor,
     keep: gl.tensor,
+    C: gl.constexpr,
     PANEL: gl.constexpr,
 ) -> gl.tensor:
-    key = stage_of(buffers.key_tiles, 2 * item_use + half).slice(PANEL * TILE, TILE, 1)
+    key = stage_of(buffers.key_tiles, C.halves * item_use + half).slice(PANEL * TILE, TILE, 1)
     return warpgroup_mma(
-        stage_of(buffers.grad_scores, 2 * use + half).permute((1, 0)), key, total, use_acc=keep, is_async=True
+        stage_of(buffers.grad_scores, C.halves * use + half).permute((1, 0)), key, total, use_acc=keep, is_async=True
     )
 
 
 @gluon.jit
 def form_grad_queries(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
-    PANELS: gl.constexpr = C.size // TILE
+    PANELS: gl.constexpr = C.panels
     use, total = gl.to_tensor(0), zeros(TILE)
     step = next_step(buffers, barriers.step_sent, use)
     while uniform(step.flags) != 0:
@@ -106,12 +107,12 @@ def form_grad_queries(args: Arguments, buffers: Buffers, barriers: Barriers, C: 
                 total = _load_partial(args.partials + (step.tile.to(gl.int64) * PANELS + panel) * (TILE * TILE))
             if panel == 0:
                 wait(barriers.scores_full, use)
-            if flags & BOTH == BOTH:
-                pending = _start_product(buffers, use, item_use, 0, total, finishes, panel)
-                total = warpgroup_mma_wait(0, deps=[_start_product(buffers, use, item_use, 1, pending, True, panel)])
+            if C.halves == 2 and flags & BOTH == BOTH:
+                pending = _start_product(buffers, use, item_use, 0, total, finishes, C, panel)
+                total = warpgroup_mma_wait(0, deps=[_start_product(buffers, use, item_use, 1, pending, True, C, panel)])
             else:
                 total = warpgroup_mma_wait(
-                    0, deps=[_start_product(buffers, use, item_use, (flags & BOTH) // 2, total, finishes, panel)]
+                    0, deps=[_start_product(buffers, use, item_use, (flags & BOTH) // 2, total, finishes, C, panel)]
                 )
             if panel == PANELS - 1:
                 arrive(barriers.scores_empty, use)
@@ -136,7 +137,7 @@ def move_panels(
     args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, FIRST_STEP: gl.constexpr
 ) -> None:
     """Take every other step, since waiting for a turn, adding and handing on can outlast one."""
-    PANELS: gl.constexpr = C.size // TILE
+    PANELS: gl.constexpr = C.panels
     use = gl.to_tensor(FIRST_STEP)
     step = next_step(buffers, barriers.step_sent, use)
     while step.flags != 0:

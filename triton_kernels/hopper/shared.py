@@ -12,8 +12,6 @@ from packattn.triton_kernels.hopper.releases import barrier, load_from_global, r
 
 TILE = gl.constexpr(64)
 """The rows of a step, the keys of a consumer, and the columns of a panel of `dq`."""
-KEYS = gl.constexpr(128)
-"""A long document's key tile: a half for each consumer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +19,14 @@ class Config:
     variant: Variant
     size: int
     """The head size in shared memory."""
+    halves: int
+    """2 when each consumer takes half of a key tile, and 1 when each takes one of its gradients."""
+    keys: int
+    """In a long document's key tile."""
+    panels: int
+    """Of `dq`."""
+    short: int
+    """The longest document that is not long."""
     pack: int
     """The query heads in a step's rows."""
     tokens: int
@@ -30,9 +36,8 @@ class Config:
     """Key heads are interleaved while a document's slots, times those heads, stay under this."""
     stages: int
     """Of queries, and of their `dS`. A consumer that skips steps relies on the two being equal."""
-    consumer_registers: int
-    query_registers: int
-    producer_registers: int
+    registers: tuple[int, int, int]
+    """Of a thread in a consumer, in the warpgroup for `dq`, and in the single warps."""
 
 
 REACH = gl.constexpr(2**30)
@@ -138,12 +143,14 @@ class Barriers(NamedTuple):
     item_empty: Any
     values_full: Any
     values_empty: Any
-    """These two have a barrier for each half, since values have one stage."""
+    """These two have a barrier for each consumer's input that has one stage: past head size 128 the first's is keys."""
     keys_read: Any
     """One for each half: `dq` no longer needs its keys."""
     step_sent: Any
     step_full: Any
     step_empty: Any
+    weights_full: Any
+    """Past head size 128: the first consumer has left the weights for the second."""
     scores_full: Any
     scores_empty: Any
     turn: Any
@@ -154,7 +161,8 @@ class Barriers(NamedTuple):
 
 @gluon.constexpr_function
 def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+    # ptxas holds one instruction to the 128 registers that each thread starts with.
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, 128), 16])
 
 
 @gluon.jit

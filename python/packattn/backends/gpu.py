@@ -36,25 +36,25 @@ def _choose(device: int, *constants: Any) -> Kernels:
     capability = torch.cuda.get_device_capability(device)
     if capability < (8, 0):
         raise RuntimeError(f"packattn needs a GPU of compute capability 8.0 or later, and query is on {capability}")
-    variant = Variant(*(*constants, capability == (9, 0)))
+    variant = Variant(*constants, hopper=capability == (9, 0))  # type: ignore[misc]
     shared = {
         "the tuned kernels are 16-bit": variant.element_bytes != 2,
         "a head size is not a multiple of 8": variant.alignment == 1,
+        "a head size is over 256": variant.block > 256,
         "dropout is on": variant.dropout,
     }
     not_cuda = machine.why_not_cuda(capability)
-    forward = {
-        not_cuda: bool(not_cuda),
-        "a head size is over 256": variant.block > 256,
-    }
+    forward = {not_cuda: bool(not_cuda)}
     backward = {
         "the GPU is not Hopper": not variant.hopper,
-        "a head size is over 128": variant.block > 128,
-        "its scratch would outweigh heads this small": 4 * (variant.head_size + variant.value_size) < 3 * variant.block,
         f"Gluon is untested on Triton {triton.__version__}": not has_tested_gluon(),
     }
-    reasons = (next((why for why, holds in (shared | own).items() if holds), "") for own in (forward, backward))
-    return Kernels(variant, *reasons)
+    not_cuda, not_hopper = (
+        next((why for why, holds in (shared | own).items() if holds), "") for own in (forward, backward)
+    )
+    if not not_hopper and not _hopper().scratch_fits(variant):
+        not_hopper = "its scratch would outweigh heads this small"
+    return Kernels(variant, not_cuda, not_hopper)
 
 
 def _kernels(query: Tensor, value: Tensor, softcap: bool = False, dropout: bool = False, cuts: Cuts = "") -> Kernels:

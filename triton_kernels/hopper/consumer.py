@@ -1,0 +1,152 @@
+"""What a consumer warpgroup does with a 64 by 64 tile in its registers, in either of the ways to share the work."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+)
+
+from packattn.triton_kernels.hopper.releases import barrier
+from packattn.triton_kernels.hopper.shared import (
+    LARGE,
+    MASKED,
+    TILE,
+    WINDOWED,
+    Arguments,
+    Buffers,
+    ClippedMap,
+    Item,
+    Step,
+    product_layout,
+    stage_of,
+    store_box,
+    zeros,
+)
+from packattn.triton_kernels.slots import load_spans
+from packattn.triton_kernels.weights import LOG2E, NEVER, exponent, score
+
+
+@gluon.jit
+def indices(AXIS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, TILE, gl.SliceLayout(1 - AXIS, product_layout(TILE)))
+
+
+@gluon.jit
+def between(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    """Which columns lie within each row's bounds."""
+    # Bits 1 and 2 of a column come from the thread. Moving them to the bounds leaves constants to compare with.
+    columns = indices(1)[None, :]
+    return ((columns & ~6) - (low[:, None] - (columns & 6))).to(gl.uint32) < (high - low).to(gl.uint32)[:, None]
+
+
+@gluon.jit
+def as_operand(tile: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(tile, gl.DotOperandLayout(0, product_layout(COLUMNS), 2), assert_trivial=True)
+
+
+@gluon.jit
+def narrow(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, two to a register. The compiler would keep a register for each that is read again."""
+    if gl.float16 == DTYPE:
+        return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [tile], gl.float16, False, 2)
+    else:
+        return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [tile], gl.bfloat16, False, 2)
+
+
+@gluon.jit
+def widen(tile: gl.tensor) -> gl.tensor:
+    """Undo `_narrow` here and now, and not once for all uses."""
+    if tile.dtype == gl.float16:
+        code: gl.constexpr = (
+            "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+        )
+        return gl.inline_asm_elementwise(code, "=r,=r,r", [tile], gl.float32, False, 2)
+    else:
+        return gl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;", "=&r,=r,r", [tile], gl.float32, False, 2
+        )
+
+
+@gluon.jit
+def times(weights: gl.tensor, slope: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    if slope is not None:
+        tile *= widen(slope)
+    return widen(weights) * tile
+
+
+@gluon.jit
+def start_product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    return warpgroup_mma(left, right.permute((1, 0)), zeros(TILE), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def arrive_as(barriers: gl.shared_memory_descriptor, use: gl.tensor, alone: gl.tensor) -> None:
+    """Arrive for this consumer, and also for the other if that one has no part in the step."""
+    barrier()
+    if alone:
+        mbarrier.arrive(stage_of(barriers, use), count=2)
+    else:
+        mbarrier.arrive(stage_of(barriers, use))
+
+
+@gluon.jit
+def store_gradient(
+    tensor: ClippedMap, buffer: gl.shared_memory_descriptor, gradient: gl.tensor, place: gl.tuple
+) -> None:
+    buffer.store(gradient.to(buffer.dtype))
+    fence_async_shared()
+    barrier()
+    store_box(tensor, buffer, place)
+
+
+@gluon.jit
+def load_by_query(ring: gl.shared_memory_descriptor, use: gl.tensor) -> gl.tensor:
+    return stage_of(ring, use).load(gl.SliceLayout(0, product_layout(TILE)))
+
+
+@gluon.jit
+def load_key_spans(args: Arguments, item: Item, HALF: gl.constexpr) -> gl.tuple:
+    keys = item.key_begin + HALF * TILE + indices(0)
+    return load_spans(args.key_spans, item.batch, args.key_tokens, keys, keys < item.key_end)
+
+
+@gluon.jit
+def find_exponents(
+    args: Arguments,
+    buffers: Buffers,
+    use: gl.tensor,
+    step: Step,
+    products: gl.tensor,
+    lse: gl.tensor,
+    spans: gl.tuple,
+    C: gl.constexpr,
+    HALF: gl.constexpr,
+) -> gl.tuple:
+    """The base-2 logarithms of the weights, keys by queries, and the softcap's slope."""
+    V: gl.constexpr = C.variant
+    scores, slope = score(products, args.scale, args.softcap, V)
+    if step.flags & LARGE:
+        exponents = exponent(scores, lse[None, :])
+    elif V.softcap:
+        exponents = gl.fma(scores, LOG2E, lse[None, :])
+    else:
+        exponents = gl.fma(products, args.scale * LOG2E, lse[None, :])
+    if step.flags & MASKED:
+        low, high = [gl.maximum(gl.minimum(bound - step.begin, C.tokens), 0) * C.pack for bound in spans]
+        exponents = gl.where(between(low, high), exponents, NEVER)
+    if V.branches and step.flags & WINDOWED != 0:
+        firsts = load_by_query(buffers.firsts, use).to(gl.int32)
+        exponents = gl.where(HALF * TILE + indices(0)[:, None] >= firsts[None, :], exponents, NEVER)
+    return exponents, slope
+
+
+@gluon.jit
+def start_grad_weights(
+    value: gl.shared_memory_descriptor, grad_out: gl.shared_memory_descriptor, less_delta: gl.tensor
+) -> gl.tensor:
+    """The sum starts from -delta, which spares a subtraction and the registers to hold it meanwhile."""
+    return warpgroup_mma(
+        value, grad_out.permute((1, 0)), gl.broadcast(less_delta[None, :], zeros(TILE))[0], is_async=True
+    )
