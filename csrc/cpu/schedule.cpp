@@ -61,7 +61,7 @@ Schedule::Schedule(const Attention& attention, bool backward, int threads)
   workers_ = total_cost_ * (backward ? 2.5 : 1) > kParallelCost ? threads : 1;
   order_jobs();
   if (backward) split_backward();
-  if (workers_ > kFreeWorkers) workers_ = std::clamp(count_affordable(attention), kFreeWorkers, workers_);
+  if (workers_ > kFreeWorkers) workers_ = std::clamp(count_affordable(attention, backward), kFreeWorkers, workers_);
   cut_batches();
   workers_ = std::min(workers_, int(cuts_.size()) - 1);
 }
@@ -121,7 +121,7 @@ void Schedule::split_backward() {
 
 // How many threads' scratch the promise of linear memory has room for: as much as the tensors and their gradients
 // take, less the sums of split documents. A thread touches only the part of its scratch that the documents need.
-int Schedule::count_affordable(const Attention& attention) const {
+int Schedule::count_affordable(const Attention& attention, bool backward) const {
   const Sizes& sizes = attention.sizes;
   const double all_rows = double(sizes.query_tokens) * sizes.heads + double(sizes.key_tokens) * key_heads_;
   double room = 2 * all_rows * sizes.batch * sum_size_ * element_bytes(attention.dtype) / sizeof(float);
@@ -132,9 +132,12 @@ int Schedule::count_affordable(const Attention& attention) const {
     if (job.relays) room -= count_sums(job) * key_heads_;
     if (!job.split && job.tile_count > 1) summed_keys = std::max<int64_t>(summed_keys, job.document->keys.size());
   }
-  // Matrices pad their rows, and a key also has up to five rows of scores. The last term is the stack.
-  const int64_t floats = (3 * rows + 2 * keys + summed_keys) * (sum_size_ + 64) + keys * 400 + 32 * 1024;
-  return int(std::clamp<double>(room / floats, 0, workers_));
+  // In floats, with the padding of rows, a key's scores and the stack. The forward has a third of the room.
+  const int64_t width = sum_size_ + 32, stack = 20 * 1024;
+  const double forward = std::min<int64_t>(keys, 256) * (width + 80) + rows * width + stack;
+  const double both = keys * (2 * width + 240) + 3 * rows * width + summed_keys * sum_size_ + stack;
+  const double count = backward ? (room - std::min(room / 3, forward * workers_)) / both : room / 3 / forward;
+  return int(std::clamp<double>(count, 0, workers_));
 }
 
 // Each batch is a fraction of what is left, so that the threads end together. A task that may wait is one by itself.

@@ -96,7 +96,7 @@ class Schedule {
   void list_jobs(const Attention& attention, bool backward);
   void order_jobs();
   void split_backward();
-  int count_affordable(const Attention& attention) const;
+  int count_affordable(const Attention& attention, bool backward) const;
   void cut_batches();
   int32_t count_tasks(const Job& job) const { return key_heads_ * (job.split ? job.tile_count : 1); }
   size_t count_sums(const Job& job) const { return size_t(job.document->keys.size()) * sum_size_; }
