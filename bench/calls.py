@@ -180,6 +180,7 @@ def models() -> Iterator[Pair]:
     import transformers
 
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
     def load(kind: Any, name: str, **changes: Any) -> list[Any]:
         """The two share their weights, since where those lie in memory can matter more than attention does."""
@@ -194,20 +195,20 @@ def models() -> Iterator[Pair]:
         mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
         return {"input_ids": torch.randint(1000, 20000, mask.shape), "attention_mask": mask.long()}
 
-    def states(model: Any, batch: dict[str, Tensor]) -> Tensor:
-        hidden = model.base_model(**batch, use_cache=False).last_hidden_state
-        return hidden * batch["attention_mask"][..., None] if "attention_mask" in batch else hidden
+    def packed(ids: Tensor, case: Case) -> dict[str, Tensor]:
+        return {"input_ids": ids[None], "position_ids": packing.offsets_to_position_ids(case.offsets, len(ids))[None]}
 
     def step(model: Any, batch: dict[str, Tensor]) -> Tensor:
-        return torch.autograd.grad(states(model, batch)[..., 0].sum(), model.base_model.layers.parameters())[0]
+        hidden = model.base_model(**batch, use_cache=False).last_hidden_state
+        loss = (hidden[..., 0] * batch.get("attention_mask", 1)).sum()
+        return torch.autograd.grad(loss, model.base_model.layers.parameters())[0]
 
     case = workload(replace(SHAPES[0], tokens=1024), "instruct")
-    packed = {
-        "input_ids": torch.randint(1000, 20000, (1, 1024)),
-        "position_ids": packing.offsets_to_position_ids(case.offsets, 1024)[None],
-    }
     shallow = load(transformers.AutoModelForCausalLM, DECODER, num_hidden_layers=2)
-    for name, batch in (("padded", padded(case.lengths)), ("packed", packed)):
+    for name, batch in (
+        ("padded", padded(case.lengths)),
+        ("packed", packed(torch.randint(1000, 20000, (1024,)), case)),
+    ):
         title = f"SmolLM2-135M's first 2 layers, {len(case.lengths)} documents in 1,024 tokens, {name}, both"
         yield Pair(title, [partial(step, model, batch) for model in shallow], 1e-3)
 
@@ -218,12 +219,21 @@ def models() -> Iterator[Pair]:
         title = f"SmolLM2-135M, generate 16 tokens after prompts of {', '.join(map(str, lengths))}"
         yield Pair(title, [partial(model.generate, **batch, **settings) for model in decoders], 0)
 
-    encoders = load(transformers.AutoModel, ENCODER)
-    embed = torch.inference_mode()(states)
-    texts = draw_lengths(WORKLOADS["tiny"], 1024, 0)
-    for title, lengths in (("one text of 12 tokens", (12,)), (f"{len(texts)} texts of about 16 tokens, padded", texts)):
-        batch = padded(lengths)
-        yield Pair(f"all-MiniLM-L6-v2, {title}", [partial(embed, model, batch) for model in encoders], 1e-3)
+    @torch.inference_mode()
+    def embed(model: Any, batch: dict[str, Tensor]) -> Tensor:
+        hidden = model(**batch).last_hidden_state
+        return hidden[batch["attention_mask"].bool()] if "attention_mask" in batch else hidden
+
+    encoders, texts = load(transformers.AutoModel, ENCODER), workload(replace(SHAPES[0], tokens=1024), "tiny")
+    one, many = padded((12,)), padded(texts.lengths)
+    row = packed(many["input_ids"][many["attention_mask"].bool()], texts)
+    for title, inputs in (
+        ("one text of 12 tokens", (one, one)),
+        (f"{len(texts.lengths)} texts of about 16 tokens, padded", (many, many)),
+        (f"{len(texts.lengths)} texts of about 16 tokens, packed against padded", (row, many)),
+    ):
+        calls: list[Any] = [partial(embed, *each) for each in zip(encoders, inputs, strict=True)]
+        yield Pair(f"all-MiniLM-L6-v2, {title}", calls, 1e-3)
 
 
 GROUPS = {
