@@ -80,10 +80,15 @@ class Attend(torch.autograd.Function):
         return *gradients, None if sinks is None else grad_sinks.to(sinks.dtype), None, None, None
 
 
-def _is_plain_gradient(grad_out: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack():
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """As `is_plain`, for code that the dispatcher has not called."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
-    return is_plain(torch._C._dispatch_keys(grad_out))
+    return is_plain(torch._C._dispatch_keys(tensor))
+
+
+def _is_plain_gradient(grad_out: Tensor) -> bool:
+    return not torch.is_grad_enabled() and is_plain_tensor(grad_out)
 
 
 class Differentiate(torch.autograd.Function):

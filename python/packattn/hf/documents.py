@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packattn.autograd import is_plain_tensor
 from packattn.checks import INDEX_DTYPES
 
 
@@ -41,6 +42,14 @@ def refuse(condition: Tensor, message: str, wait: bool = True) -> None:
         torch._assert_async(~condition.any(), f"packattn: {message}"[:254])
     elif condition.any():
         raise ValueError(f"packattn: {message}")
+
+
+def unless_ones(attention_mask: Tensor | None) -> Tensor | None:
+    """None for a 2-D mask that marks nothing, where looking is cheaper than searching it: on the CPU, untraced."""
+    if attention_mask is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return attention_mask
+    plain = attention_mask.is_cpu and attention_mask.dim() == 2 and is_plain_tensor(attention_mask)
+    return None if plain and (attention_mask == 1).all() else attention_mask
 
 
 def real_tokens(attention_mask: Tensor | None, tokens: int) -> Tensor | None:

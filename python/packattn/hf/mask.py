@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
 from packattn.api import plan_intervals, plan_tree
 from packattn.hf.documents import document_begins, document_ends, refuse, same_document
@@ -196,6 +196,8 @@ def read_mask(
         )
     elif mask_function is causal_mask_function and local_size is None:
         first, last = own.new_zeros(batch_size, q_length), (own + 1).expand(batch_size, -1)
+    elif mask_function is bidirectional_mask_function and local_size is None:
+        first, last = own.new_zeros(batch_size, q_length), own.new_full((batch_size, q_length), kv_length)
     else:
         window = None if chunked else local_size
         first, last = _probe(mask_function, batch_size, own, kv_offset, kv_length, causal, window)

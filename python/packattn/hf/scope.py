@@ -48,7 +48,7 @@ class Scope:
         else:
             self.real = self.starts = None
             if self.shape[1] > 1:
-                marks = self.marks._replace(attention_mask=_own_mask(inputs, self.shape[1]))
+                marks = self.marks._replace(attention_mask=documents.unless_ones(_own_mask(inputs, self.shape[1])))
                 self.real = documents.real_tokens(marks.attention_mask, self.shape[1])
                 self.starts = documents.find_starts(marks, self.real, self.shape, tokens.device)
         self.applied: Tensor | None = None
