@@ -46,11 +46,13 @@ class Tuning(NamedTuple):
 
 
 LARGEST_PACK = 8
+# `section_slots` was measured with four query heads of size 128 to a key head.
+TUNED_GROUP_COLUMNS = 4 * 128
 # By head size. 64 and 128 were measured on an H100. bench/tune.py times the alternatives.
 TUNINGS = {
     64: Tuning(section_slots=256, stages=4, registers=(184, 88, 56)),
     128: Tuning(section_slots=256, stages=2, registers=(208, 64, 32)),
-    256: Tuning(section_slots=128, stages=2, registers=(200, 72, 40)),
+    256: Tuning(section_slots=256, stages=2, registers=(200, 72, 40)),
 }
 # Four warpgroups share the register file.
 OPTIONS = {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": False, **SCHEDULING}
@@ -161,7 +163,10 @@ def _configure(variant: Variant) -> Config:
     packing = pack, TILE.value // pack, variant.heads // pack, variant.group // pack
     halves, short = (2, TILE.value) if variant.block <= 128 else (1, tuning(variant).short.keys)
     tiling = halves, halves * TILE.value, math.ceil(variant.head_size / TILE.value), short
-    return Config(variant, variant.block, *tiling, *packing, *TUNINGS[variant.block])
+    # A key head with less work needs more company, or the tiles that wait for each other start too close together.
+    section_slots, stages, registers = TUNINGS[variant.block]
+    section_slots *= max(TUNED_GROUP_COLUMNS // (variant.group * variant.block), 1)
+    return Config(variant, variant.block, *tiling, *packing, section_slots, stages, registers)
 
 
 def scratch_fits(variant: Variant) -> bool:
