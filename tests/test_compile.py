@@ -70,7 +70,7 @@ def test_opcheck_on_the_inner_ops(device):
     case = lay_out(build("extras", device, [5, 9]), **dict.fromkeys(INPUTS, "head_major"))
     last = torch.arange(1, 15, device=device)[None]
     planning = case.cu_seqlens, None, 14, 14, [-1, 0], case.query.device
-    inputs = case.query, case.key, case.value, case.sinks, None, *ops.plan(*planning), False, None, case.softcap, 0.0
+    inputs = case.query, case.key, case.value, case.sinks, None, *ops.plan(*planning), "", None, case.softcap, 0.0
     # A plan's spare rows are unwritten, so two plans cannot be compared.
     structure = "test_schema", "test_faketensor"
     reports = [
