@@ -15,6 +15,13 @@ BAD_OFFSETS = {
     "lengths": [3, 4, 1, 0],
     "right_only_in_32_bits": [0, 3, 7, 2**32 + 8],
 }
+# By heading, whose last word is the argument that the assertion must name.
+TRIES = {f"{fault} cu_seqlens": {"cu_seqlens": values} for fault, values in BAD_OFFSETS.items()} | {
+    "decreasing cu_seqlens_k": {"cu_seqlens_k": BAD_OFFSETS["decreasing"]},
+    "tree decreasing cu_seqlens": {"cu_seqlens": BAD_OFFSETS["decreasing"], "parents": [-1, 0, 0]},
+    "tree out_of_order parents": {"parents": [-1, -1, 0]},
+    "tree out_of_range parents": {"parents": [-1, 2**40, -7]},
+}
 
 
 def attend(offsets):
@@ -31,10 +38,9 @@ def attend(offsets):
 
 if __name__ == "__main__":
     sys.modules["transformers"] = None  # Each try would spend seconds importing it.
-    tries = [(fault, "cu_seqlens") for fault in BAD_OFFSETS] + [("decreasing", "cu_seqlens_k")]
-    for fault, name in tries:
-        print("trying", fault, name, flush=True)
-        offsets = {"cu_seqlens": [0, 3, 7, 8]} | {name: BAD_OFFSETS[fault]}
+    for heading, changes in TRIES.items():
+        print("trying", heading, flush=True)
+        offsets = {"cu_seqlens": [0, 3, 7, 8]} | changes
         process = multiprocessing.get_context("fork").Process(target=attend, args=(offsets,))
         process.start()
         process.join()

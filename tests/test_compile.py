@@ -102,7 +102,9 @@ def test_fifty_packings_compile_twice_and_leave_nothing_behind(device):
     live = []
     for step, lengths in enumerate([[30, 9], [7, 0, 20], *packings(48, 70)]):
         case = build("plain", device, lengths)
-        assert_same_bits(case.run(compiled), case.run())
+        # Autograd's own thread may hold a task's tensors for a moment after it has handed them back.
+        with torch.autograd.set_multithreading_enabled(False):
+            assert_same_bits(case.run(compiled), case.run())
         if step in (5, 49):
             live.append(live_tensors())
     assert counter.frame_count <= 2

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bad_offsets import BAD_OFFSETS
+from bad_offsets import BAD_OFFSETS, TRIES
 from configs import build
 from oracle import assert_accurate
 
@@ -80,7 +80,7 @@ BAD = {
     "parents_2d": ("parents", lambda c: dict(parents=torch.tensor([[-1, 0]]))),
     "parents_list": ("parents", lambda c: dict(parents=[-1, 0])),
     "parents_device": ("parents", lambda c: dict(parents=torch.tensor([-1, 0], device="meta"))),
-    "parents_out_of_order": ("parents", lambda c: dict(parents=c.cu_seqlens.new_tensor([1, -1]))),
+    "parents_out_of_order": ("parents", lambda c: dict(parents=torch.tensor([1, -1]))),
     "parents_not_causal": ("parents", lambda c: dict(parents=torch.tensor([-1, 0]), causal=False)),
     "parents_key_offsets": ("parents", lambda c: dict(parents=torch.tensor([-1, 0]), cu_seqlens_k=c.cu_seqlens)),
     "parents_fewer_keys": ("parents", lambda c: dict(parents=torch.tensor([-1, 0]), key=c.key[:7], value=c.value[:7])),
@@ -129,9 +129,10 @@ def test_bad_offsets_on_the_gpu_stop_the_kernel_with_their_name():
     script = Path(__file__).with_name("bad_offsets.py")
     run = subprocess.run([sys.executable, script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     reports = run.stdout.split("trying ")[1:]
-    assert len(reports) == len(BAD_OFFSETS) + 1, run.stdout
+    assert len(reports) == len(TRIES), run.stdout
     for report in reports:
         heading, _, output = report.partition("\n")
         assert "stopped: " in output, report
-        assert "assert" in output.lower(), report
+        # A tree is checked by torch's own assertion, which the simulator raises on the host.
+        assert "assert" in output.lower() or heading.startswith("tree"), report
         assert heading.split()[-1] in output, report

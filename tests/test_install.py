@@ -179,3 +179,11 @@ def test_with_an_old_driver_triton_takes_the_forward(monkeypatch):
     case = build("plain", "cuda", [1, 0, 37, 150])
     assert "forward: portable Triton (this build needs a driver" in gpu.describe(case.query, case.value)
     assert_accurate(case, Result(*case.forward()))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("parents", [None, [-1, 0, 0]])
+def test_an_amd_gpu_takes_the_reference(monkeypatch, parents):
+    monkeypatch.setattr(backends, "_CUDA_IS_NVIDIA", False)
+    monkeypatch.setattr(backends, "_gpu", None)
+    assert_accurate(build("fp32", "cuda", [5, 0, 37], parents=parents))

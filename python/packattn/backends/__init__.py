@@ -17,6 +17,8 @@ from packattn.intervals import Documents
 from packattn.plan import empty_plan, empty_slots
 
 _CPU = torch.device("cpu")
+# ROCm's devices are called "cuda" too.
+_CUDA_IS_NVIDIA = torch.version.hip is None
 
 
 @functools.cache
@@ -31,7 +33,7 @@ def choose(query: Tensor) -> ModuleType:
         return reference
     if query.is_cpu:
         return cpu
-    return _gpu() if query.is_cuda else reference
+    return _gpu() if query.is_cuda and _CUDA_IS_NVIDIA else reference
 
 
 def plan_offsets(
@@ -78,4 +80,4 @@ def _planner(device: torch.device) -> tuple[ModuleType, torch.device]:
     """The backend that plans for a device, and where it does so."""
     if device == _CPU:
         return cpu, device
-    return (_gpu(), device) if device.type == "cuda" else (cpu, _CPU)
+    return (_gpu(), device) if device.type == "cuda" and _CUDA_IS_NVIDIA else (cpu, _CPU)
