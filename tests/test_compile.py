@@ -2,8 +2,13 @@
 
 import gc
 import io
+import os
 import random
+import shutil
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -220,3 +225,25 @@ def test_export_serves_other_packings(device, strict):
     program = torch.export.load(file)
     for module in (program.module(), program.run_decompositions().module()):
         assert_same_bits(module(*arguments([130, 0, 3])), Layer()(*arguments([130, 0, 3])))
+
+
+UPGRADE = """
+import sys
+sys.modules["transformers"] = None
+import torch, packattn
+op = torch.compile(lambda *inputs: torch.ops.packattn.varlen_attention(*inputs), options={"cpp.vec_isa_ok": False})
+print(op(*[torch.ones(2, 1, 4)] * 3, torch.tensor([0, 2]))[1][0, 0].item())
+"""
+
+
+def test_an_upgrade_does_not_get_the_old_release_from_the_compile_cache(tmp_path):
+    shutil.copytree(Path(packattn.__file__).parent, tmp_path / "packattn")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+
+    def first_lse():
+        return float(subprocess.check_output([sys.executable, "-c", UPGRADE], env=environment))
+
+    assert first_lse() == 2
+    api = tmp_path / "packattn/api.py"
+    api.write_text(api.read_text().replace("Plan(*plan), scale,", "Plan(*plan), 1.0,"))
+    assert first_lse() == 4

@@ -1,9 +1,12 @@
 """`varlen_attention`, as an op and as a function, and the two steps that it is made of."""
 
+import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.compiler.config
 from torch import Tensor
 
 from packattn import autograd, checks, ops, shortcut
@@ -130,6 +133,9 @@ ops.library.define(
 ops.implement("varlen_attention", _varlen_attention, "CompositeImplicitAutograd", with_keyset=True)
 # Inference mode skips autograd's key, where a composite comes apart. DTensor would get it whole, with plain offsets.
 ops.implement("varlen_attention", _varlen_attention, "PythonTLSSnapshot", with_keyset=True)
+# The compiler's cache on disk knows the op by name, and would hand a new packattn the inner ops of an old one.
+_checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+torch.compiler.config.cache_key_tag += f" packattn {_checksum:x}"
 
 
 def varlen_attention(
