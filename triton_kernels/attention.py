@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from packattn.backends.native import strides
 from packattn.plan import CLASSES, SLOT_TOKENS
-from packattn.problem import Gradients, Problem
+from packattn.problem import Gradients, Problem, strides
 from packattn.triton_kernels import delta, one_pass, portable
 from packattn.triton_kernels.config import Tiles, Variant, programs, tuning
 from packattn.triton_kernels.slots import last_class_over

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from packattn.backends.native import strides
-from packattn.problem import Gradients, Problem
+from packattn.problem import Gradients, Problem, strides
 from packattn.triton_kernels.config import Variant, programs
 from packattn.triton_kernels.repeated import Repeated
 from packattn.triton_kernels.slots import SLOT_TOKENS, load_slot, slots_over

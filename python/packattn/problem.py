@@ -35,6 +35,16 @@ def lse_dtype(query: Tensor) -> torch.dtype:
     return torch.float64 if query.dtype == torch.float64 else torch.float32
 
 
+def words(tensor: Tensor) -> tuple[int, int, int, int]:
+    """The address, and the batch, token and head strides. One row's batch stride is 0, whatever its length."""
+    stride = tensor.stride()
+    return tensor.data_ptr(), stride[0] if len(stride) == 4 and tensor.shape[0] > 1 else 0, stride[-3], stride[-2]
+
+
+def strides(tensor: Tensor) -> tuple[int, int, int]:
+    return words(tensor)[1:]
+
+
 # torch parses sizes faster as arguments than as a tuple.
 
 

@@ -10,8 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from packattn.backends.native import strides
-from packattn.problem import Gradients, Problem
+from packattn.problem import Gradients, Problem, strides
 from packattn.triton_kernels import attention
 from packattn.triton_kernels import delta as delta_pass
 from packattn.triton_kernels.config import Variant, tuning

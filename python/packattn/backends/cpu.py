@@ -10,7 +10,7 @@ from packattn import _C
 from packattn.backends import native
 from packattn.intervals import Documents
 from packattn.plan import empty_intervals_plan
-from packattn.problem import Gradients, Problem
+from packattn.problem import Gradients, Problem, words
 
 
 class InstructionSet(enum.IntEnum):
@@ -52,11 +52,11 @@ def backward(
     problem, out, grad_out = _with_dense_rows(problem), _dense_rows(out), _dense_rows(grad_out)
     _C.cpu_backward(
         native.describe(problem, out, lse),
-        native.words(grad_out),
+        words(grad_out),
         native.address(grad_lse),
-        native.words(gradients.query),
-        native.words(gradients.key),
-        native.words(gradients.value),
+        words(gradients.query),
+        words(gradients.key),
+        words(gradients.value),
         gradients.delta.data_ptr(),
         instruction_set(out.dtype),
         torch.get_num_threads(),

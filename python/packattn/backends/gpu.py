@@ -14,7 +14,7 @@ from packattn import _C
 from packattn.backends import cpu, machine, native
 from packattn.intervals import Documents
 from packattn.plan import Cuts
-from packattn.problem import Gradients, Problem
+from packattn.problem import Gradients, Problem, words
 from packattn.triton_kernels import attention, planner
 from packattn.triton_kernels.config import Variant
 
@@ -78,7 +78,7 @@ def describe(query: Tensor, value: Tensor) -> str:
 
 def _readable(tensor: Tensor, variant: Variant) -> Tensor:
     """The tensor, or a copy if the kernels cannot read it where it lies."""
-    address, batch, token, head = native.words(tensor)
+    address, batch, token, head = words(tensor)
     aligned = not address % 16 and not (batch | token | head) % variant.alignment and tensor.stride()[-1] == 1
     # A tensor map counts batch rows in token strides, up to 2^30 of them, and needs a token stride under 2^34 bytes.
     mapped = token < 2**33 and (not batch or (token and not batch % token and len(tensor) * (batch // token) <= 2**29))

@@ -4,23 +4,13 @@ import torch
 from torch import Tensor
 
 from packattn import _C
-from packattn.problem import Problem
+from packattn.problem import Problem, words
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # Dtype in csrc/params.h
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def strides(tensor: Tensor) -> tuple[int, int, int]:
-    """The batch, token and head strides. One row has no batch stride, so that nothing comes to depend on its length."""
-    return words(tensor)[1:]
-
-
-def words(tensor: Tensor) -> tuple[int, int, int, int]:
-    stride = tensor.stride()
-    return tensor.data_ptr(), stride[0] if len(stride) == 4 and tensor.shape[0] > 1 else 0, stride[-3], stride[-2]
 
 
 def describe(problem: Problem, out: Tensor, lse: Tensor) -> "_C.Attention":
