@@ -7,6 +7,8 @@ import torch
 import torch._inductor.config
 
 pytest.register_assert_rewrite("oracle")
+# On a GPU, later releases of transformers would download kernels for the models' other layers.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 HAS_CUDA = torch.cuda.is_available()
 SIMULATED = os.environ.get("GPUSIM") == "1"
