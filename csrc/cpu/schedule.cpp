@@ -88,8 +88,8 @@ void Schedule::list_jobs(const Attention& attention, bool backward) {
 void Schedule::order_jobs() {
   if (workers_ == 1 || jobs_.size() == 1) return;
   auto heavy = [&](const Job& job) { return job.cost * workers_ * 32 > total_cost_; };
-  const auto light = std::ranges::stable_partition(jobs_, heavy);
-  std::ranges::sort(jobs_.begin(), light.begin(), std::greater(), &Job::cost);
+  const auto light = std::stable_partition(jobs_.begin(), jobs_.end(), heavy);
+  std::ranges::sort(jobs_.begin(), light, std::greater(), &Job::cost);
 }
 
 // A document is split if too little follows it to keep the other threads busy meanwhile. That changes who adds each
