@@ -171,6 +171,8 @@ def test_autocast_under_compile(device):
 
 
 @pytest.mark.parametrize("recompute", [False, True], ids=["saved", "recomputed"])
+# Otherwise torch 2.16 gives a compiled checkpoint on a GPU a generator of its own, which no later seed reaches.
+@torch._functorch.config.patch(graphsafe_rng_functionalization=False)
 def test_dropout_under_inductor(device, recompute):
     """With one-hot inputs, the output shows the forward's mask, and the value's gradient shows the backward's."""
     case = build("dropout", device, [64], causal=False)

@@ -16,7 +16,12 @@ def test_only_a_2d_mask_of_ones_is_dropped(mask, dropped):
     assert (unless_ones(torch.tensor(mask)) is None) == dropped
 
 
-@pytest.mark.parametrize("record", [torch.jit.trace, lambda function, mask: make_fx(function)(mask)], ids=["jit", "fx"])
+RECORDERS = {"fx": lambda function, mask: make_fx(function)(mask)}
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    RECORDERS["jit"] = torch.jit.trace
+
+
+@pytest.mark.parametrize("record", RECORDERS.values(), ids=RECORDERS)
 def test_a_graph_recorded_on_ones_still_reads_the_mask(record):
     def count(mask):
         return torch.tensor(-1) if unless_ones(mask) is None else mask.sum()
