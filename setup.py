@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 NVCC_WHEELS = [f"nvidia-{name}==13.0.*" for name in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")]
@@ -92,7 +92,9 @@ class CMakeBuild(build_ext):
 
 
 if __name__ == "__main__":
+    kernel_packages = [f"packattn.{name}" for name in find_packages(include=["triton_kernels*"])]
     setup(
+        packages=find_packages("python") + kernel_packages,
         ext_modules=[Extension("packattn._C", sources=[])],
         cmdclass={"build_ext": CMakeBuild},
         setup_requires=build_requirements(),

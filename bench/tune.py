@@ -1,7 +1,7 @@
 """Checks and times alternatives to the GPU backward's tables, and prints the entries to commit.
 
-    python bench/tune.py hopper --head-size 128     # triton_kernels/hopper/launch.py
-    python bench/tune.py key_gradient               # a column of triton_kernels/config.py
+    python bench/tune.py hopper --head-size 128     # triton_kernels/hopper/config.py
+    python bench/tune.py key_gradient               # a column of triton_kernels/portable/table.py
 
 The candidates compile side by side, each in its own process, and then take the GPU one at a time.
 """
@@ -23,36 +23,36 @@ from tabulate import tabulate
 from checking import check_results, expected_results, random_inputs
 from measure import both, describe, sample
 from packattn.backends import gpu
-from packattn.triton_kernels import config
+from packattn.triton_kernels.portable.table import HOPPER_TILES, TILES, Tiles, TileSet
 from peers import CONTENDERS
 from ratios import OURS
 from workloads import STANDARD_SHAPES, WORKLOADS, Case, draw_lengths
 
-COLUMNS = config.Tuning._fields
+COLUMNS = TileSet._fields
 
 
 def candidates(table: str, size: int) -> list[Any]:
     if table == "hopper":
-        from packattn.triton_kernels.hopper.launch import TUNINGS
+        from packattn.triton_kernels.hopper.config import SCHEDULES
 
         choices = itertools.product((64, 128, 256, 512, 1024), (2, 3, 4) if size == 64 else (2,))
-        return [TUNINGS[size]._replace(section_slots=slots, stages=stages) for slots, stages in choices]
+        return [SCHEDULES[size]._replace(section_slots=slots, stages=stages) for slots, stages in choices]
     sides = (16, 32) if table == "short" else (32, 64, 128)
-    return [config.Tiles(*tiles) for tiles in itertools.product(sides, sides, (4, 8), (1, 2))]
+    return [Tiles(*tiles) for tiles in itertools.product(sides, sides, (4, 8), (1, 2))]
 
 
 def install(table: str, size: int, candidate: Any) -> None:
     if table == "hopper":
-        from packattn.triton_kernels.hopper.launch import TUNINGS
+        from packattn.triton_kernels.hopper.config import SCHEDULES
 
-        TUNINGS[size] = candidate
+        SCHEDULES[size] = candidate
         return
     changes = {table: candidate}
     if table == "key_gradient":
-        changes["query_gradient"] = config.TUNINGS[2, size].query_gradient._replace(
+        changes["query_gradient"] = TILES[2, size].query_gradient._replace(
             warps=candidate.warps, stages=candidate.stages
         )
-    config.TUNINGS[2, size] = config.HOPPER_TUNINGS[2, size] = config.TUNINGS[2, size]._replace(**changes)
+    TILES[2, size] = HOPPER_TILES[2, size] = TILES[2, size]._replace(**changes)
     choose, reason = gpu._choose, "its alternative is being tuned"
     skipped: dict[str, Any] = {"not_hopper_backward": reason} | (
         {"not_cuda_forward": reason} if table == "forward" else {}

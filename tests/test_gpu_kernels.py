@@ -92,3 +92,19 @@ def test_tensors_with_unmapped_memory_before_them(config):
         buffer = tensor.new_empty(35 * 2**20)
         setattr(case, name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor))
     assert_same_bits(case.run(), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.xdist_group("plain")
+def test_an_untested_triton_takes_the_ordinary_launch(monkeypatch):
+    from packattn.triton_kernels.compat import is_tested_triton
+    from packattn.triton_kernels.plan.planner import plan_kernel
+
+    case = build("plain", "cuda", [5, 0, 70])
+    expected = case.forward()
+    assert bool(plan_kernel.compiled) == is_tested_triton()
+    monkeypatch.setattr(plan_kernel, "compiled", {})
+    monkeypatch.setattr("triton.__version__", "4.0.0")
+    for _ in range(2):
+        assert_same_bits(case.forward(), expected)
+    assert not plan_kernel.compiled

@@ -12,27 +12,31 @@ from packattn.backends import cpu
 from packattn.intervals import find_documents
 from packattn.plan import HEADER_ROWS, MAX_TOKENS, Plan, empty_plan, empty_slots
 from packattn.problem import Problem, empty_gradients, empty_outputs
-from packattn.triton_kernels import attention, config, planner
-from packattn.triton_kernels.config import TUNINGS, Variant
+from packattn.triton_kernels.compat import is_tested_triton
+from packattn.triton_kernels.plan import planner
+from packattn.triton_kernels.plan import slots as plan_slots
+from packattn.triton_kernels.portable import launch as portable
+from packattn.triton_kernels.portable.table import TILES
+from packattn.triton_kernels.variant import Variant
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
-def variant_of(problem, hopper=False):
+def variant_of(problem, architecture=80):
     query, value = problem.query, problem.value
     shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
     options = problem.softcap > 0, problem.seed is not None, problem.plan.cuts
-    return Variant(query.element_size(), *shape, *options, tf32=False, hopper=hopper)
+    return Variant(query.element_size(), *shape, *options, tf32=False, architecture=architecture)
 
 
 class Portable:
     """A backend that gives CPU tensors to the portable kernels."""
 
     def forward(problem, out, lse):
-        attention.forward(problem, variant_of(problem), out, lse, only_irregular=False)
+        portable.forward(problem, variant_of(problem), out, lse, only_irregular=False)
 
     def backward(problem, *tensors):
-        attention.backward(problem, variant_of(problem), *tensors, only_irregular=False)
+        portable.backward(problem, variant_of(problem), *tensors, only_irregular=False)
 
 
 def assert_planners_agree(make_documents, window, make_slots):
@@ -45,7 +49,7 @@ def assert_planners_agree(make_documents, window, make_slots):
 
 
 def interpret():
-    config.MOST_PROGRAMS = 3  # each is slow to start here
+    plan_slots.MOST_PROGRAMS = 3  # each is slow to start here
     lengths = torch.tensor([[0, 5, 0, 300, 17, 129, 64, 33], [0, 9, 4, 140, 0, 400, 64, 16]])
     offsets, sizes = lengths.cumsum(1), (7, 560, 640, torch.device("cpu"))
     for window in ((MAX_TOKENS, 0), (20, 3)):
@@ -106,17 +110,17 @@ def compile_kernels(architecture):
     expected = {"plan_kernel", "reach_kernel", "forward_kernel", "delta_kernel", "one_pass_kernel", "backward_kernel"}
 
     # Only sm_86 is short of shared memory, so it takes every row of the table.
-    rows = [(*row, "holes") for row in (TUNINGS if architecture == 86 else [(2, 128)])]
+    rows = [(*row, "holes") for row in (TILES if architecture == 86 else [(2, 128)])]
     for element_bytes, size, cuts in [*rows, (2, 128, "branches")]:
         dtype = torch.bfloat16 if element_bytes == 2 else torch.float32
         query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (4, 1))
         problem = Problem(query, key, key, Plan(queries, keys, slots, cuts), 1.0, 0.0, None, 0.0, None)
         out, lse = empty_outputs(query, key)
-        variant = variant_of(problem, architecture == 90)
+        variant = variant_of(problem, architecture)
         tensors = out, lse, out, None, empty_gradients(query, key, key, lse)
-        attention.forward(problem, variant, out, lse, only_irregular=False)
-        attention.backward(problem, variant, *tensors, only_irregular=False)
-        if architecture == 90 and backends._gpu().has_tested_gluon():
+        portable.forward(problem, variant, out, lse, only_irregular=False)
+        portable.backward(problem, variant, *tensors, only_irregular=False)
+        if architecture == 90 and is_tested_triton():
             from packattn.triton_kernels.hopper import launch
 
             launch.processors = lambda device: 1

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from packattn.problem import Gradients, Problem, strides
-from packattn.triton_kernels.config import Variant, programs
-from packattn.triton_kernels.repeated import Repeated
-from packattn.triton_kernels.slots import SLOT_TOKENS, load_slot, slots_over
+from packattn.triton_kernels.compat.launcher import cached_kernel
+from packattn.triton_kernels.plan.slots import SLOT_TOKENS, grid_size, load_slot, slots_over
 from packattn.triton_kernels.tiles import Rows, View, load_tile, query_rows, row_offsets, store_tile, zeros
+from packattn.triton_kernels.variant import Variant
 from packattn.triton_kernels.weights import finish_delta
 
 CLEAR_BLOCK = tl.constexpr(512)
@@ -19,7 +19,7 @@ TILE_BYTES = tl.constexpr(8192)
 OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
 
 
-@Repeated.jit(triton.jit, unaligned=["grad_lse"])
+@cached_kernel(triton.jit, unaligned=["grad_lse"])
 def delta_kernel(
     out: tl.tensor,
     grad_out: tl.tensor,
@@ -87,7 +87,7 @@ def prepare(
     delta_kernel.launch(
         out.get_device(),
         (variant, out.dtype, short, grad_lse is None, counters is None),
-        programs(plan.slots, variant.heads),
+        grid_size(plan.slots, variant.heads),
         (out, grad_out, grad_lse, plan.queries, plan.slots, gradients.delta, gradients.query, counters),
         (*strides(grad_out), out.shape[-3], 0 if counters is None else counters.numel(), variant, short),
         OPTIONS,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from packattn.triton_kernels.slots import Slot, load_spans
+from packattn.triton_kernels.plan.slots import Slot, load_spans
 
 
 class View(NamedTuple):

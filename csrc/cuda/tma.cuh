@@ -15,11 +15,12 @@ namespace ptx = ::cuda::ptx;
 // Moves boxes of [tokens, heads, 64 columns], that stop at the end of a span of tokens: a load fills the rest with
 // zeros, and a store drops it.
 //
-// TMA clips only at the end of a dimension, so tokens take three. The first is kReach long, and a copy starts the
+// TMA clips only at the end of a dimension, so tokens take three. The first is kExtent long, and a copy starts the
 // span's length before its end. The second moves on to where the span ends, over all batch rows. The third moves back
-// by kReach tokens, as addresses wrap at 2^64. An earlier base address would not do instead: clipped elements touch it.
+// by kExtent tokens, as addresses wrap at 2^64. An earlier base address would not do instead: clipped elements touch
+// it.
 struct ClippedMap {
-  static constexpr int kReach = 1 << 30;
+  static constexpr int kExtent = 1 << 30;
 
   CUtensorMap map;
   int batch_tokens;  // the batch stride, which Python has made a whole number of token strides
@@ -32,7 +33,7 @@ struct ClippedMap {
       return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
     }();
     const uint64_t token_bytes = 2 * tensor.token_stride;
-    const uint64_t extents[] = {uint64_t(size), uint64_t(heads), kReach, kReach + 1, kReach + 1};
+    const uint64_t extents[] = {uint64_t(size), uint64_t(heads), kExtent, kExtent + 1, kExtent + 1};
     const uint64_t strides[] = {uint64_t(2 * tensor.head_stride), token_bytes, token_bytes, (1ull << 34) - token_bytes};
     const uint32_t box[] = {kPanelColumns, uint32_t(box_heads), uint32_t(box_tokens), 1, 1}, steps[] = {1, 1, 1, 1, 1};
     const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, tensor.data, extents, strides, box, steps,
@@ -43,14 +44,14 @@ struct ClippedMap {
   }
 
   __device__ void load(void* to, int batch, Span tokens, int head, int panel, uint64_t* barrier) const {
-    const int32_t at[] = {panel * kPanelColumns, head, kReach - tokens.size(), batch * batch_tokens + tokens.end,
-                          kReach};
+    const int32_t at[] = {panel * kPanelColumns, head, kExtent - tokens.size(), batch * batch_tokens + tokens.end,
+                          kExtent};
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map, at, barrier);
   }
 
   __device__ void store(const void* from, int batch, Span tokens, int head, int panel) const {
-    const int32_t at[] = {panel * kPanelColumns, head, kReach - tokens.size(), batch * batch_tokens + tokens.end,
-                          kReach};
+    const int32_t at[] = {panel * kPanelColumns, head, kExtent - tokens.size(), batch * batch_tokens + tokens.end,
+                          kExtent};
     ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, at, from);
   }
 };

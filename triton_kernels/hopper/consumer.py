@@ -8,23 +8,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
 )
 
-from packattn.triton_kernels.hopper.releases import barrier
-from packattn.triton_kernels.hopper.shared import (
-    LARGE,
-    MASKED,
-    TILE,
-    WINDOWED,
-    Arguments,
-    Buffers,
-    ClippedMap,
-    Item,
-    Step,
-    product_layout,
-    stage_of,
-    store_box,
-    zeros,
-)
-from packattn.triton_kernels.slots import load_spans
+from packattn.triton_kernels.compat.gluon import barrier
+from packattn.triton_kernels.hopper.barriers import stage_of
+from packattn.triton_kernels.hopper.config import TILE
+from packattn.triton_kernels.hopper.memory import Arguments, Buffers, ClippedMap, product_layout, store_box, zeros
+from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step
+from packattn.triton_kernels.plan.slots import load_spans
 from packattn.triton_kernels.weights import LOG2E, NEVER, exponent, score
 
 

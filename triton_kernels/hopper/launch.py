@@ -1,58 +1,27 @@
 """The kernel's entry point, which lays out shared memory and starts the warps, and its launch."""
 
 import functools
-import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from packattn.problem import Gradients, Problem, strides
-from packattn.triton_kernels import attention
 from packattn.triton_kernels import delta as delta_pass
-from packattn.triton_kernels.config import Variant, tuning
-from packattn.triton_kernels.hopper.keys import form_grad_keys
+from packattn.triton_kernels.compat.gluon import SCHEDULING, UncheckedDescriptor
+from packattn.triton_kernels.compat.launcher import cached_kernel
+from packattn.triton_kernels.hopper.barriers import Barriers, make_barriers
+from packattn.triton_kernels.hopper.config import TILE, configure
+from packattn.triton_kernels.hopper.key_gradients import form_grad_keys
 from packattn.triton_kernels.hopper.loader import load, load_values
-from packattn.triton_kernels.hopper.queries import PARTIAL_BOX, PARTIAL_LAYOUT, form_grad_queries, move_panels
-from packattn.triton_kernels.hopper.releases import SCHEDULING
-from packattn.triton_kernels.hopper.shared import (
-    MESSAGE_STAGES,
-    MOVERS,
-    REACH,
-    TILE,
-    WORDS,
-    Arguments,
-    Barriers,
-    Buffers,
-    ClippedMap,
-    Config,
-    make_barriers,
-    tile_layout,
-)
-from packattn.triton_kernels.hopper.wide import form_one_gradient
-from packattn.triton_kernels.repeated import Repeated
+from packattn.triton_kernels.hopper.memory import EXTENT, Arguments, Buffers, ClippedMap, tile_layout
+from packattn.triton_kernels.hopper.messages import MESSAGE_STAGES, MOVERS, WORDS
+from packattn.triton_kernels.hopper.query_gradient import PARTIAL_BOX, PARTIAL_LAYOUT, form_grad_queries, move_panels
+from packattn.triton_kernels.hopper.wide_heads import form_one_gradient
+from packattn.triton_kernels.portable import launch as portable
+from packattn.triton_kernels.variant import Variant
 
-
-class Tuning(NamedTuple):
-    """`Config` describes these."""
-
-    section_slots: int
-    stages: int
-    registers: tuple[int, int, int]
-
-
-LARGEST_PACK = 8
-# `section_slots` was measured with four query heads of size 128 to a key head.
-TUNED_GROUP_COLUMNS = 4 * 128
-# By head size. 64 and 128 were measured on an H100. bench/tune.py times the alternatives.
-TUNINGS = {
-    64: Tuning(section_slots=256, stages=4, registers=(184, 88, 56)),
-    128: Tuning(section_slots=256, stages=2, registers=(208, 64, 32)),
-    256: Tuning(section_slots=256, stages=2, registers=(200, 72, 40)),
-}
 # Four warpgroups share the register file.
 OPTIONS = {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": False, **SCHEDULING}
 BOX_LAYOUT = tile_layout(5)
@@ -66,7 +35,7 @@ def _consume(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.conste
         form_one_gradient(args, buffers, barriers, C, HALF)
 
 
-@Repeated.jit(gluon.jit, unaligned=["sinks", "lse", "grad_lse"])
+@cached_kernel(gluon.jit, unaligned=["sinks", "lse", "grad_lse"])
 def hopper_backward_kernel(
     query_spans: gl.tensor,
     key_spans: gl.tensor,
@@ -156,21 +125,9 @@ def hopper_backward_kernel(
     )
 
 
-@functools.cache
-def _configure(variant: Variant) -> Config:
-    pack = math.gcd(variant.group, LARGEST_PACK)
-    packing = pack, TILE.value // pack, variant.heads // pack, variant.group // pack
-    halves, short = (2, TILE.value) if variant.block <= 128 else (1, tuning(variant).short.keys)
-    tiling = halves, halves * TILE.value, math.ceil(variant.head_size / TILE.value), short
-    # A key head with less work needs more company, or the tiles that wait for each other start too close together.
-    section_slots, stages, registers = TUNINGS[variant.block]
-    section_slots *= max(TUNED_GROUP_COLUMNS // (variant.group * variant.block), 1)
-    return Config(variant, variant.block, *tiling, *packing, section_slots, stages, registers)
-
-
 def scratch_fits(variant: Variant) -> bool:
     """Whether a token's partial `dq`, with its share of ragged tiles, stays under twice its inputs and `grad_out`."""
-    config = _configure(variant)
+    config = configure(variant)
     scratch = 4 * variant.heads * config.panels * TILE.value * (1 + config.tokens / config.keys)
     return scratch <= 2 * 2 * (variant.heads + variant.key_heads) * (variant.head_size + variant.value_size)
 
@@ -180,19 +137,12 @@ def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-class _Descriptor(TensorDescriptor):
-    """Skips the checks that the backend has made, which take longer than a small pack's kernels."""
-
-    def __post_init__(self) -> None:
-        pass
-
-
-def _clipped(tensor: Tensor, box: list[int]) -> _Descriptor:
-    shape, reach = tensor.shape, REACH.value
+def _clipped(tensor: Tensor, box: list[int]) -> UncheckedDescriptor:
+    shape, extent = tensor.shape, EXTENT.value
     token, head = tensor.stride()[-3:-1]
-    return _Descriptor(
+    return UncheckedDescriptor(
         tensor,
-        [reach + 1, reach + 1, reach, shape[-2], shape[-1]],
+        [extent + 1, extent + 1, extent, shape[-2], shape[-1]],
         [2**33 - token, token, token, head, 1],
         box,
         BOX_LAYOUT,
@@ -216,7 +166,7 @@ def backward(
     """Prepare delta for every document that needs it, and find the gradients of all but those with holes."""
     query, key, value, plan = problem[:4]
     device, tile = out.get_device(), TILE.value
-    config = _configure(variant)
+    config = configure(variant)
     batch, query_tokens, _ = plan.queries.shape
     key_tokens = plan.keys.shape[1]
     tiles = (batch * query_tokens // config.tokens + batch * key_tokens // config.keys + 1) * config.packs
@@ -226,7 +176,7 @@ def backward(
     )
     delta_pass.prepare(problem, variant, out, grad_out, grad_lse, gradients, counters, config.short)
     if config.halves == 1:
-        attention.backward_short(problem, variant, lse, grad_out, grad_lse, gradients)
+        portable.backward_short(problem, variant, lse, grad_out, grad_lse, gradients)
     query_box, key_box = [1, 1, config.tokens, config.pack, config.size], [1, 1, tile, 1, config.size]
     hopper_backward_kernel.launch(
         device,
@@ -237,7 +187,7 @@ def backward(
             *[_clipped(tensor, query_box) for tensor in (query, grad_out)],
             *[_clipped(tensor, key_box) for tensor in (key, value, gradients.key, gradients.value)],
             _clipped(gradients.query, [*query_box[:4], tile]),
-            _Descriptor(partials, list(partials.shape), [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT),
+            UncheckedDescriptor(partials, list(partials.shape), [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT),
             *(map(_batch_tokens, (query, grad_out, key, value)) if batch > 1 else (0, 0, 0, 0)),
             *(query_tokens, key_tokens, float(problem.scale), float(problem.softcap), config),
         ),

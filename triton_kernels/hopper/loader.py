@@ -4,8 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from packattn.triton_kernels.hopper.releases import barrier
-from packattn.triton_kernels.hopper.shared import (
+from packattn.triton_kernels.compat.gluon import barrier
+from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait_for_previous
+from packattn.triton_kernels.hopper.config import TILE
+from packattn.triton_kernels.hopper.memory import Arguments, Buffers, load_box
+from packattn.triton_kernels.hopper.messages import (
     ACTIVE,
     FINAL,
     FOLLOWS,
@@ -14,23 +17,15 @@ from packattn.triton_kernels.hopper.shared import (
     MOVERS,
     PRECEDES,
     SKIPPED_SHIFT,
-    TILE,
     WINDOWED,
-    Arguments,
-    Barriers,
-    Buffers,
     Item,
     Step,
-    arrive,
     half_keys,
-    load_box,
     next_item,
     send,
-    stage_of,
     uniform,
-    wait_for_previous,
 )
-from packattn.triton_kernels.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
+from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
 from packattn.triton_kernels.weights import LOG2E
 
 # Under this, rounding lse * log2(e) moves a weight by less than 2^-16.

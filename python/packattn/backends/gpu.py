@@ -15,13 +15,10 @@ from packattn.backends import cpu, machine, native
 from packattn.intervals import Documents
 from packattn.plan import Cuts
 from packattn.problem import Gradients, Problem, words
-from packattn.triton_kernels import attention, planner
-from packattn.triton_kernels.config import Variant
-
-
-def has_tested_gluon() -> bool:
-    """Gluon is experimental, so the Hopper backward runs only on the releases that it has been tested with."""
-    return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+from packattn.triton_kernels.compat import is_tested_triton
+from packattn.triton_kernels.plan import planner
+from packattn.triton_kernels.portable import launch as portable
+from packattn.triton_kernels.variant import Variant
 
 
 class Kernels(NamedTuple):
@@ -36,7 +33,7 @@ def _choose(device: int, *constants: Any) -> Kernels:
     capability = torch.cuda.get_device_capability(device)
     if capability < (8, 0):
         raise RuntimeError(f"packattn needs a GPU of compute capability 8.0 or later, and query is on {capability}")
-    variant = Variant(*constants, hopper=capability == (9, 0))  # type: ignore[misc]
+    variant = Variant(*constants, architecture=10 * capability[0] + capability[1])  # type: ignore[misc]
     shared = {
         "the tuned kernels are 16-bit": variant.element_bytes != 2,
         "a head size is not a multiple of 8": variant.alignment == 1,
@@ -46,8 +43,8 @@ def _choose(device: int, *constants: Any) -> Kernels:
     not_cuda = machine.why_not_cuda(capability)
     forward = {not_cuda: bool(not_cuda)}
     backward = {
-        "the GPU is not Hopper": not variant.hopper,
-        f"Gluon is untested on Triton {triton.__version__}": not has_tested_gluon(),
+        "the GPU is not Hopper": variant.architecture != 90,
+        f"Gluon is untested on Triton {triton.__version__}": not is_tested_triton(),
     }
     not_cuda, not_hopper = (
         next((why for why, holds in (shared | own).items() if holds), "") for own in (forward, backward)
@@ -71,7 +68,9 @@ def _hopper() -> ModuleType:
 
 def describe(query: Tensor, value: Tensor) -> str:
     variant, not_cuda, not_hopper = _kernels(query, value)
-    forward = f"portable Triton ({not_cuda})" if not_cuda else "CUDA wgmma" if variant.hopper else "CUDA mma.sync"
+    forward = (
+        f"portable Triton ({not_cuda})" if not_cuda else "CUDA wgmma" if variant.architecture == 90 else "CUDA mma.sync"
+    )
     backward = f"portable Triton ({not_hopper})" if not_hopper else "Gluon wgmma"
     return f"forward: {forward}; backward: {backward}"
 
@@ -133,10 +132,15 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         if in_cuda:
             tickets, stream = lse.new_empty(1), torch._C._cuda_getCurrentRawStream(device)
             _C.cuda_forward(
-                native.describe(problem, out, lse), variant.hopper, device, stream, variant.branches, tickets.data_ptr()
+                native.describe(problem, out, lse),
+                variant.architecture == 90,
+                device,
+                stream,
+                variant.branches,
+                tickets.data_ptr(),
             )
         if not in_cuda or variant.holes:
-            attention.forward(problem, variant, out, lse, only_irregular=in_cuda)
+            portable.forward(problem, variant, out, lse, only_irregular=in_cuda)
 
 
 def backward(
@@ -161,4 +165,4 @@ def backward(
         if not not_hopper:
             _hopper().backward(*arguments)
         if not_hopper or variant.holes:
-            attention.backward(*arguments, only_irregular=not not_hopper)
+            portable.backward(*arguments, only_irregular=not not_hopper)

@@ -1,18 +1,18 @@
-"""The portable forward and backward: every option, dtype and head size, on any GPU that Triton supports.
+"""The portable backward for long documents.
 
-The backward finds `dq` by query tile and `dk` and `dv` by key tile. That repeats two of the five products, and in
-return no two programs add to the same gradient.
+It finds `dq` by query tile and `dk` and `dv` by key tile. That repeats two of the five products, and in return no two
+programs add to the same gradient.
 """
 
 import triton
 import triton.language as tl
 
-from packattn.triton_kernels.slots import SLOT_TOKENS, Slot, load_slot, reach_of
+from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot
+from packattn.triton_kernels.portable.traversal import locate_item, over_key_tiles
 from packattn.triton_kernels.tiles import (
     Backward,
     Inputs,
     Rows,
-    View,
     hull,
     key_rows,
     load_tile,
@@ -20,121 +20,14 @@ from packattn.triton_kernels.tiles import (
     query_rows,
     row_offsets,
     store_tile,
-    zeros,
 )
 from packattn.triton_kernels.weights import (
     drop,
     exponent,
-    extend_softmax,
-    inverse,
     score,
-    start_softmax,
     survivors,
     visible,
 )
-
-SEARCHED_SLOTS = tl.constexpr(32)
-
-
-@triton.jit
-def _locate(inputs: Inputs, item: tl.tensor, V: tl.constexpr, SLOT_TILES: tl.constexpr) -> tuple:
-    """An item's slot, its key head, its tile within the document, and the number of tiles in the document's slots."""
-    slot = load_slot(inputs.slots, item // (V.key_heads * SLOT_TILES))
-    index, tiles = item - slot.first_slot.to(tl.int64) * (V.key_heads * SLOT_TILES), slot.slot_count * SLOT_TILES
-    return slot, (index // tiles).to(tl.int32), (index % tiles).to(tl.int32), tiles
-
-
-@triton.jit
-def _next_run(slots: tl.tensor, slot: Slot, first_query: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple:
-    """The first run of keys in `[begin, end)` that the queries may see. It is empty if none is near `begin`."""
-    nearest = (begin - slot.key_begin) // SLOT_TOKENS
-    limit = tl.minimum(slot.key_begin + (nearest + SEARCHED_SLOTS) * SLOT_TOKENS, end)
-    numbers = nearest + tl.arange(0, SEARCHED_SLOTS)
-    starts = tl.minimum(slot.key_begin + numbers * SLOT_TOKENS, limit)
-    seen = tl.load(reach_of(slots, slot.first_slot + numbers), starts < limit, 0) > first_query
-    begin = tl.maximum(tl.min(tl.where(seen, starts, limit)), begin)
-    return begin, tl.min(tl.where(seen | (starts <= begin), limit, starts))
-
-
-@triton.jit
-def _over_key_tiles(
-    STEP: tl.constexpr,
-    state: tl.tuple,
-    held: tl.tuple,
-    inputs: Inputs,
-    place: tl.tuple,
-    queries: Rows,
-    V: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tl.tuple:
-    """Update `state` with each tile of keys that the queries see. `place` is the key tokens, slot and key head."""
-    begin, end = hull(queries)
-    if V.branches:
-        while begin < end:
-            begin, stop = _next_run(inputs.slots, place[1], tl.min(queries.tokens), begin, end)
-            for first_key in range(begin, stop, KEYS):
-                state = STEP(state, held, inputs, queries, key_rows(inputs.key_spans, *place, first_key, KEYS), V)
-            begin += tl.cdiv(stop - begin, KEYS) * KEYS
-    else:
-        for first_key in range(begin, end, KEYS):
-            state = STEP(state, held, inputs, queries, key_rows(inputs.key_spans, *place, first_key, KEYS), V)
-    return state
-
-
-@triton.jit
-def _attend_tile(
-    state: tl.tuple, query: tl.tensor, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr
-) -> tl.tuple:
-    largest, total, result = state
-    key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
-    scores, _ = score(multiply(query, key.T, V), inputs.scale, inputs.softcap, V)
-    weights, decay, largest, total = extend_softmax(scores, visible(queries, keys, V), largest, total)
-    weights = drop(inputs, weights, survivors(inputs, queries, keys, V, False), V)
-    return largest, total, multiply(weights.to(value.dtype), value, V, result * decay[:, None])
-
-
-@triton.jit
-def _attend(
-    inputs: Inputs,
-    out: View,
-    lse: tl.tensor,
-    tokens: tl.tuple,
-    slot: Slot,
-    key_head: tl.tensor,
-    queries: Rows,
-    V: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:
-    query = load_tile(inputs.query, queries, V, False)
-    largest, total = start_softmax(inputs.sinks, queries)
-    state, place = (largest, total, zeros(query.shape[0], V.value_block)), (tokens[1], slot, key_head)
-    largest, total, result = _over_key_tiles(_attend_tile, state, query, inputs, place, queries, V, KEYS)
-    store_tile(out, queries, result * inverse(total)[:, None], V, True)
-    tl.store(lse + row_offsets(queries, tokens[0], V), largest + tl.log(total), queries.real)
-
-
-@triton.jit(do_not_specialize=["query_tokens", "key_tokens", "last_class"])
-def forward_kernel(
-    inputs: Inputs,
-    out: View,
-    lse: tl.tensor,
-    query_tokens: tl.tensor,
-    key_tokens: tl.tensor,
-    last_class: tl.tensor,
-    V: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:
-    """Attend the documents of the classes up to `last_class`."""
-    SLOT_TILES: tl.constexpr = SLOT_TOKENS * V.group // ROWS
-    tokens = (query_tokens, key_tokens)
-    items = tl.load(inputs.slots + last_class).to(tl.int64) * (V.key_heads * SLOT_TILES)
-    for item in range(tl.program_id(0), items, tl.num_programs(0)):
-        slot, key_head, tile, tiles = _locate(inputs, item, V, SLOT_TILES)
-        first_row = (tiles - 1 - tile) * ROWS
-        if first_row < (slot.query_end - slot.query_begin) * V.group:
-            queries = query_rows(inputs.query_spans, tokens[0], slot, key_head, first_row, V, ROWS)
-            _attend(inputs, out, lse, tokens, slot, key_head, queries, V, KEYS)
 
 
 @triton.jit
@@ -188,7 +81,7 @@ def _query_gradient(
     KEYS: tl.constexpr,
 ) -> None:
     held, place = _load_queries(inputs, backward, tokens, queries, V), (tokens[1], slot, key_head)
-    total = _over_key_tiles(
+    total = over_key_tiles(
         _add_query_gradient, tl.zeros(held[0].shape, tl.float32), held, inputs, place, queries, V, KEYS
     )
     store_tile(backward.grad_query, queries, total * inputs.scale, V, False)
@@ -234,7 +127,7 @@ def backward_kernel(
     if tl.program_id(1) == 0:
         KEY_TILES: tl.constexpr = SLOT_TOKENS // KEY_KEYS
         for item in range(tl.program_id(0), slot_heads * KEY_TILES, tl.num_programs(0)):
-            slot, key_head, tile, tiles = _locate(inputs, item, V, KEY_TILES)
+            slot, key_head, tile, tiles = locate_item(inputs, item, V, KEY_TILES)
             first_key = slot.key_begin + tile * KEY_KEYS
             if first_key < slot.key_end:
                 keys = key_rows(inputs.key_spans, tokens[1], slot, key_head, first_key, KEY_KEYS)
@@ -242,7 +135,7 @@ def backward_kernel(
     else:
         QUERY_TILES: tl.constexpr = SLOT_TOKENS * V.group // QUERY_ROWS
         for item in range(tl.program_id(0), slot_heads * QUERY_TILES, tl.num_programs(0)):
-            slot, key_head, tile, tiles = _locate(inputs, item, V, QUERY_TILES)
+            slot, key_head, tile, tiles = locate_item(inputs, item, V, QUERY_TILES)
             first_row = (tiles - 1 - tile) * QUERY_ROWS
             if first_row < (slot.query_end - slot.query_begin) * V.group:
                 queries = query_rows(inputs.query_spans, tokens[0], slot, key_head, first_row, V, QUERY_ROWS)

@@ -7,7 +7,7 @@ nor the lse is read, and each gradient is written once.
 import triton
 import triton.language as tl
 
-from packattn.triton_kernels.slots import load_slot, slots_over
+from packattn.triton_kernels.plan.slots import load_slot, slots_over
 from packattn.triton_kernels.tiles import (
     Backward,
     Inputs,

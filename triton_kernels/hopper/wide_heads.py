@@ -14,6 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait, wait_for_previous
+from packattn.triton_kernels.hopper.config import TILE
 from packattn.triton_kernels.hopper.consumer import (
     arrive_as,
     as_operand,
@@ -26,24 +28,8 @@ from packattn.triton_kernels.hopper.consumer import (
     store_gradient,
     times,
 )
-from packattn.triton_kernels.hopper.shared import (
-    TILE,
-    Arguments,
-    Barriers,
-    Buffers,
-    Item,
-    Step,
-    arrive,
-    half_keys,
-    next_item,
-    product_layout,
-    receive,
-    stage_of,
-    uniform,
-    wait,
-    wait_for_previous,
-    zeros,
-)
+from packattn.triton_kernels.hopper.memory import Arguments, Buffers, product_layout, zeros
+from packattn.triton_kernels.hopper.messages import Item, Step, half_keys, next_item, receive, uniform
 
 
 @gluon.jit

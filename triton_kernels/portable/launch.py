@@ -4,10 +4,14 @@ from torch import Tensor
 
 from packattn.plan import CLASSES, SLOT_TOKENS
 from packattn.problem import Gradients, Problem, strides
-from packattn.triton_kernels import delta, one_pass, portable
-from packattn.triton_kernels.config import Tiles, Variant, programs, tuning
-from packattn.triton_kernels.slots import last_class_over
+from packattn.triton_kernels import delta
+from packattn.triton_kernels.plan.slots import grid_size, last_class_over
+from packattn.triton_kernels.portable.backward import backward_kernel
+from packattn.triton_kernels.portable.forward import forward_kernel
+from packattn.triton_kernels.portable.one_pass import one_pass_kernel
+from packattn.triton_kernels.portable.table import Tiles, tiles_for
 from packattn.triton_kernels.tiles import Backward, Inputs, View
+from packattn.triton_kernels.variant import Variant
 
 IRREGULAR_CLASS = 0
 
@@ -41,9 +45,9 @@ def _options(tiles: Tiles) -> dict[str, int | None]:
 
 
 def forward(problem: Problem, variant: Variant, out: Tensor, lse: Tensor, only_irregular: bool) -> None:
-    tiles = tuning(variant).forward
+    tiles = tiles_for(variant).forward
     last_class = IRREGULAR_CLASS if only_irregular else CLASSES - 1
-    portable.forward_kernel[(programs(problem.plan.slots, variant.heads * SLOT_TOKENS // tiles.rows),)](
+    forward_kernel[(grid_size(problem.plan.slots, variant.heads * SLOT_TOKENS // tiles.rows),)](
         _inputs(problem), _view(out), lse, *_tokens(problem), last_class, variant, *tiles[:2], **_options(tiles)
     )
 
@@ -59,8 +63,8 @@ def backward_short(
     problem: Problem, variant: Variant, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, gradients: Gradients
 ) -> None:
     """The gradients of the documents that fit the one-pass kernel's tile."""
-    short = tuning(variant).short
-    one_pass.one_pass_kernel[(programs(problem.plan.slots, variant.key_heads),)](
+    short = tiles_for(variant).short
+    one_pass_kernel[(grid_size(problem.plan.slots, variant.key_heads),)](
         *_backward_arguments(problem, lse, grad_out, grad_lse, gradients), variant, *short[:2], **_options(short)
     )
 
@@ -76,13 +80,13 @@ def backward(
     only_irregular: bool,
 ) -> None:
     """With `only_irregular`, the caller has prepared delta."""
-    _, short, by_query, by_key = tuning(variant)
+    _, short, by_query, by_key = tiles_for(variant)
     tensors = lse, grad_out, grad_lse, gradients
     if not only_irregular:
         delta.prepare(problem, variant, out, grad_out, grad_lse, gradients, None, short.keys)
     if not only_irregular and short.keys:
         backward_short(problem, variant, *tensors)
     last_class = IRREGULAR_CLASS if only_irregular else last_class_over(short.keys)
-    portable.backward_kernel[(programs(problem.plan.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
+    backward_kernel[(grid_size(problem.plan.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
         *_backward_arguments(problem, *tensors), last_class, variant, *by_query[:2], *by_key[:2], **_options(by_query)
     )

@@ -1,4 +1,4 @@
-"""What differs between the releases of Gluon that the kernel has been tested with."""
+"""Gluon's private names, and those that differ between its releases. Import this only if `is_tested_triton()`."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from triton.backends.nvidia.compiler import CUDAOptions
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 
 def _renamed(owner: Any, name: str, former: str) -> Any:
@@ -20,6 +21,13 @@ store_to_global = _renamed(tma, "async_store", "async_copy_shared_to_global")
 
 # Otherwise Triton 3.9 computes all of a step's wgmma descriptors at once, and they spill.
 SCHEDULING = {"sched4reg": True} if hasattr(CUDAOptions, "sched4reg") else {}
+
+
+class UncheckedDescriptor(TensorDescriptor):
+    """Skips the checks that packattn has already made, which take longer than a small pack's kernels."""
+
+    def __post_init__(self) -> None:
+        pass
 
 
 @builtin

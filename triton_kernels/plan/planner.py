@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from packattn.intervals import Documents
-from packattn.triton_kernels.config import programs
-from packattn.triton_kernels.repeated import Repeated
-from packattn.triton_kernels.slots import (
+from packattn.triton_kernels.compat.launcher import cached_kernel
+from packattn.triton_kernels.plan.slots import (
     CLASSES,
     SLOT_TOKENS,
     SLOT_WORDS,
     SMALLEST_CLASS,
+    grid_size,
     load_slot,
     load_spans,
     reach_of,
@@ -95,12 +95,12 @@ def _fill_band(
     positions = block * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)
     # A four-way search for the last offset at or before each position: its three loads wait together.
     index = tl.zeros([TOKEN_BLOCK], tl.int32)
-    reach = count + 1
-    while reach > 1:
-        reach = tl.cdiv(reach, 4)
+    stride = count + 1
+    while stride > 1:
+        stride = tl.cdiv(stride, 4)
         found = index
         for step in tl.static_range(1, 4):
-            probe = index + step * reach
+            probe = index + step * stride
             found = tl.where(
                 (probe <= count) & (tl.load(own_offsets + tl.minimum(probe, count)) <= positions), probe, found
             )
@@ -113,7 +113,7 @@ def _fill_band(
     tl.store(spans + 2 * positions + 1, tl.minimum(tl.maximum(aligned + after + 1, begin), end), positions < own_tokens)
 
 
-@Repeated.jit(triton.jit, unaligned=["query_offsets", "key_offsets", "irregular"], debug=True)
+@cached_kernel(triton.jit, unaligned=["query_offsets", "key_offsets", "irregular"], debug=True)
 def plan_kernel(
     query_offsets: tl.tensor,
     key_offsets: tl.tensor,
@@ -156,7 +156,7 @@ def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) ->
     )
 
 
-@Repeated.jit(triton.jit)
+@cached_kernel(triton.jit)
 def reach_kernel(keys: tl.tensor, slots: tl.tensor, key_tokens: tl.int32) -> None:
     for index in range(tl.program_id(0), slots_over(slots, 0), tl.num_programs(0)):
         slot = load_slot(slots, index)
@@ -168,5 +168,5 @@ def reach_kernel(keys: tl.tensor, slots: tl.tensor, key_tokens: tl.int32) -> Non
 def write_reach(keys: Tensor, slots: Tensor) -> None:
     """Tell the kernels which slots of a tree lie in branches that have ended."""
     reach_kernel.launch(
-        slots.get_device(), None, programs(slots, 1), (keys, slots), (keys.shape[1],), OPTIONS | {"num_warps": 1}
+        slots.get_device(), None, grid_size(slots, 1), (keys, slots), (keys.shape[1],), OPTIONS | {"num_warps": 1}
     )

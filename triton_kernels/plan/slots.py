@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from packattn import plan
 
@@ -11,6 +12,12 @@ SLOT_TOKENS = tl.constexpr(plan.SLOT_TOKENS)
 SLOT_WORDS = tl.constexpr(plan.SLOT_WORDS)
 CLASSES = tl.constexpr(plan.CLASSES)
 SMALLEST_CLASS = tl.constexpr(16)
+MOST_PROGRAMS = 8192
+
+
+def grid_size(slots: Tensor, items_per_slot: int) -> int:
+    """The host knows only a bound on the work items. Programs stride over them, so there may be fewer programs."""
+    return min(slots.shape[0] * items_per_slot, MOST_PROGRAMS)
 
 
 class Slot(NamedTuple):

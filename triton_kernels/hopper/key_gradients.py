@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait, wait_for_previous
 from packattn.triton_kernels.hopper.consumer import (
     arrive_as,
     as_operand,
@@ -25,25 +26,9 @@ from packattn.triton_kernels.hopper.consumer import (
     times,
     widen,
 )
-from packattn.triton_kernels.hopper.shared import (
-    BOTH,
-    Arguments,
-    Barriers,
-    Buffers,
-    Item,
-    Step,
-    arrive,
-    half_keys,
-    next_item,
-    next_step,
-    receive,
-    stage_of,
-    uniform,
-    wait,
-    wait_for_previous,
-    zeros,
-)
-from packattn.triton_kernels.slots import load_spans
+from packattn.triton_kernels.hopper.memory import Arguments, Buffers, zeros
+from packattn.triton_kernels.hopper.messages import BOTH, Item, Step, half_keys, next_item, next_step, receive, uniform
+from packattn.triton_kernels.plan.slots import load_spans
 from packattn.triton_kernels.tiles import Rows, row_offsets
 from packattn.triton_kernels.weights import finish_delta, inverse, score, softmax
 

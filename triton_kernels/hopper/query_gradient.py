@@ -14,28 +14,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from packattn.triton_kernels.hopper.releases import add_to_global, barrier, reinterpret, store_to_global
-from packattn.triton_kernels.hopper.shared import (
+from packattn.triton_kernels.compat.gluon import add_to_global, barrier, reinterpret, store_to_global
+from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait, wait_for_previous
+from packattn.triton_kernels.hopper.config import TILE
+from packattn.triton_kernels.hopper.memory import Arguments, Buffers, product_layout, store_box, tile_layout, zeros
+from packattn.triton_kernels.hopper.messages import (
     BOTH,
     FINAL,
     FOLLOWS,
     MOVERS,
     PRECEDES,
     SKIPPED_SHIFT,
-    TILE,
-    Arguments,
-    Barriers,
-    Buffers,
-    arrive,
     next_step,
-    product_layout,
-    stage_of,
-    store_box,
-    tile_layout,
     uniform,
-    wait,
-    wait_for_previous,
-    zeros,
 )
 
 # A partial panel lies in the order of the registers that hold it, so that each warp moves 512 adjacent bytes at a time.

@@ -1,0 +1,96 @@
+"""The kernel's tensors in global memory, its buffers in shared memory, and the TMA copies between them."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from packattn.triton_kernels.compat.gluon import load_from_global, reinterpret, store_to_global
+from packattn.triton_kernels.hopper.config import TILE
+
+EXTENT = gl.constexpr(2**30)
+
+
+class ClippedMap(NamedTuple):
+    """A tensor map that stops at a document's end. csrc/cuda/tma.cuh explains its dimensions."""
+
+    descriptor: Any
+    batch_tokens: Any
+
+
+class Arguments(NamedTuple):
+    query: ClippedMap
+    grad_out: ClippedMap
+    key: ClippedMap
+    value: ClippedMap
+    grad_key: ClippedMap
+    grad_value: ClippedMap
+    grad_query: ClippedMap
+    partial_map: Any
+    query_spans: Any
+    key_spans: Any
+    slots: Any
+    sinks: Any
+    lse: Any
+    grad_lse: Any
+    delta: Any
+    counters: Any
+    """The ticket counter, and then one for each partial `dq`: one past the last key tile to have added to it."""
+    partials: Any
+    query_tokens: Any
+    key_tokens: Any
+    scale: Any
+    softcap: Any
+
+
+class Buffers(NamedTuple):
+    key_tiles: Any
+    value_tiles: Any
+    queries: Any
+    grad_outs: Any
+    lses: Any
+    deltas: Any
+    firsts: Any
+    """For trees: how many of the tile's keys lie before each row's window."""
+    grad_scores: Any
+    panels: Any
+    items: Any
+    steps: Any
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    # ptxas holds one instruction to the 128 registers that each thread starts with.
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, 128), 16])
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([TILE, COLUMNS], gl.float32, product_layout(COLUMNS))
+
+
+@gluon.constexpr_function
+def tile_layout(rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
+
+
+@gluon.jit
+def _box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr) -> gl.tuple:
+    batch, begin, end, head = place
+    at = [EXTENT, batch * tensor.batch_tokens + end, EXTENT - (end - begin), head, COLUMN]
+    return at, reinterpret(tile, tile.dtype, tensor.descriptor.block_shape, tile_layout(5))
+
+
+@gluon.jit
+def load_box(
+    tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, full: gl.shared_memory_descriptor
+) -> None:
+    """`place` is a batch row, the first token, the token where zeros begin, and a head."""
+    at, box = _box(tensor, tile, place, 0)
+    load_from_global(tensor.descriptor, at, full, box)
+
+
+@gluon.jit
+def store_box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr = 0) -> None:
+    at, box = _box(tensor, tile, place, COLUMN)
+    store_to_global(tensor.descriptor, at, box)

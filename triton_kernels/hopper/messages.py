@@ -1,0 +1,99 @@
+"""What the loader tells the other warps: which keys an item has, and which queries each of its steps has."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from packattn.triton_kernels.hopper.barriers import Barriers, stage_of, wait
+from packattn.triton_kernels.hopper.config import TILE
+from packattn.triton_kernels.hopper.memory import Buffers
+
+
+class Item(NamedTuple):
+    """One key tile of a long document, or a short document for two key heads. Each consumer takes a half."""
+
+    first_step: Any
+    """A use of the steps' rings. It is negative in the loader's last message."""
+    first_half_steps: Any
+    second_half_steps: Any
+    short: Any
+    """The halves of a short item take its steps in turn. Those of a long one share them, until the second runs out."""
+    batch: Any
+    head: Any
+    key_begin: Any
+    key_end: Any
+
+
+class Step(NamedTuple):
+    """A tile of queries that an item visits."""
+
+    flags: Any
+    """0 in the loader's last message."""
+    batch: Any
+    head: Any
+    begin: Any
+    end: Any
+    item: Any
+    """The item's use of its rings."""
+    tile: Any
+    """Numbers the partial `dq` and its counter."""
+    key_tile: Any
+
+
+# A step's flags. The first two are shifted left by one for the second half.
+ACTIVE = gl.constexpr(1)  # the half takes part
+FINAL = gl.constexpr(4)  # it is the half's last step
+FOLLOWS = gl.constexpr(16)  # an earlier key tile adds to this dq
+PRECEDES = gl.constexpr(32)  # a later key tile does
+MASKED = gl.constexpr(64)  # some query misses some key
+LARGE = gl.constexpr(128)  # some lse is too large to be scaled before it is subtracted
+WINDOWED = gl.constexpr(256)  # in a tree, some query's window starts past the first key
+SKIPPED_SHIFT = gl.constexpr(9)  # in a tree, the bits from here count the key tiles since the last that adds to this dq
+BOTH = gl.constexpr(3)
+
+WORDS = gl.constexpr(8)
+MOVERS = gl.constexpr(2)
+# The loader leads the slowest reader of a step's message by at most twice the stages, and four.
+MESSAGE_STAGES = gl.constexpr(16)
+
+
+@gluon.jit
+def uniform(value: gl.tensor) -> gl.tensor:
+    """The same value, which the compiler now keeps once a warp and cannot hoist from a loop with all that follows."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def send(ring: gl.shared_memory_descriptor, use: gl.tensor, message: gl.tuple) -> None:
+    index = gl.arange(0, WORDS, gl.BlockedLayout([1], [32], [1], [0]))
+    words = gl.zeros_like(index)
+    for word in gl.static_range(len(message)):
+        words = gl.where(index == word, message[word], words)
+    stage_of(ring, use).store(words)
+
+
+@gluon.jit
+def receive(ring: gl.shared_memory_descriptor, use: gl.tensor) -> gl.tuple:
+    # Every thread reads the whole message, so picking a word moves no data.
+    layout: gl.constexpr = gl.BlockedLayout([WORDS], [32], [gl.num_warps()], [0])
+    words, index = stage_of(ring, use).load(layout), gl.arange(0, WORDS, layout)
+    return [gl.sum(gl.where(index == word, words, 0)) for word in (0, 1, 2, 3, 4, 5, 6, 7)]
+
+
+@gluon.jit
+def next_step(buffers: Buffers, barriers: gl.shared_memory_descriptor, use: gl.tensor) -> Step:
+    wait(barriers, use)
+    return Step(*receive(buffers.steps, use))
+
+
+@gluon.jit
+def next_item(buffers: Buffers, barriers: Barriers, use: gl.tensor) -> Item:
+    wait(barriers.item_full, use)
+    return Item(*receive(buffers.items, use))
+
+
+@gluon.jit
+def half_keys(item: Item, HALF: gl.constexpr) -> gl.tuple:
+    """Where a half's keys lie, as `load_box` and `store_box` take it."""
+    return item.batch, item.key_begin + HALF * TILE * (1 - item.short), item.key_end, item.head + HALF * item.short

@@ -1,0 +1,1 @@
+"""Writes plans on the GPU, and reads them within kernels."""

@@ -1,0 +1,49 @@
+"""The portable kernels' tile sizes. Nothing here depends on a length."""
+
+from typing import NamedTuple
+
+from packattn.triton_kernels.variant import Variant
+
+
+class Tiles(NamedTuple):
+    rows: int
+    """Queries times the heads of a group."""
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None
+    """A cap on each thread's registers, which lets more programs share a multiprocessor."""
+
+
+class TileSet(NamedTuple):
+    forward: Tiles
+    short: Tiles
+    """Its `keys` is the longest document that takes the one-pass backward, or 0 if no tile fits."""
+    query_gradient: Tiles
+    key_gradient: Tiles
+    """Shares a launch, and so its warps and stages, with `query_gradient`."""
+
+
+# By element bytes and head size. Every entry fits the 99 KB of shared memory of sm_86 and sm_89.
+# The one-pass tiles stay under 64 rows and keys, and so off wgmma: with it, ptxas 12.8 miscompiles that kernel.
+# bench/tune.py times the alternatives.
+TILES = {
+    (2, 64): TileSet(Tiles(128, 64, 4, 2), Tiles(32, 32, 4, 1), Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2)),
+    (2, 128): TileSet(Tiles(64, 64, 4, 2), Tiles(32, 32, 4, 1), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2)),
+    (2, 256): TileSet(Tiles(64, 32, 4, 2), Tiles(16, 32, 4, 1), Tiles(32, 32, 8, 1), Tiles(32, 32, 8, 1)),
+    (2, 512): TileSet(Tiles(32, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+    (4, 64): TileSet(Tiles(32, 32, 4, 1), Tiles(32, 16, 4, 1), Tiles(32, 32, 8, 1), Tiles(32, 32, 8, 1)),
+    (4, 128): TileSet(Tiles(32, 32, 8, 1), Tiles(16, 16, 8, 1), Tiles(32, 16, 8, 1), Tiles(16, 32, 8, 1)),
+    (4, 256): TileSet(Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+    (4, 512): TileSet(Tiles(8, 16, 8, 1), Tiles(0, 0, 0, 0), Tiles(4, 16, 8, 1), Tiles(16, 4, 8, 1)),
+}
+
+
+# Where Hopper's larger shared memory pays. Measured on an H100.
+HOPPER_TILES = TILES | {
+    (2, 256): TILES[2, 256]._replace(query_gradient=Tiles(128, 32, 8, 2), key_gradient=Tiles(64, 64, 8, 2)),
+}
+
+
+def tiles_for(variant: Variant) -> TileSet:
+    return (HOPPER_TILES if variant.architecture == 90 else TILES)[variant.element_bytes, variant.block]
