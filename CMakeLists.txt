@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.25.2)  # the first that asks nvcc for C++20
 project(packattn LANGUAGES NONE)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,6 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-NVCC_WHEELS = [f"nvidia-{name}==13.0.*" for name in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")]
 NVCC_PROBE = Path(__file__).with_name("cmake") / "probe.cu"
 NVCC_HOST = shutil.which(os.environ.get("CUDAHOSTCXX") or os.environ.get("CXX", "")) or "c++"
 
@@ -57,10 +57,18 @@ def driver_runs_cuda_13() -> bool:
     return version.value >= 13000
 
 
+def nvcc_wheels() -> list[str]:
+    """The oldest nvcc that builds here, since cards after Hopper need a driver as new as the compiler."""
+    _, glibc = platform.libc_ver()
+    # glibc 2.42 declares rsqrt, in conflict with the headers of CUDA 13.0 and 13.1.
+    release = "13.2" if [int(part) for part in glibc.split(".")[:2] if part] >= [2, 42] else "13.0"
+    return [f"nvidia-{name}=={release}.*" for name in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")]
+
+
 def build_requirements() -> list[str]:
     setting = cuda_setting()
     wanted = setting == "1" if setting else driver_runs_cuda_13()
-    return NVCC_WHEELS if wanted and not system_nvcc() else []
+    return nvcc_wheels() if wanted and not system_nvcc() else []
 
 
 def cuda_options() -> dict[str, str]:

@@ -1,12 +1,18 @@
-# Runs the nvcc command after `--`, and fails when ptxas reports a spill or a serialised wgmma:
-# either leaves a kernel that is right but far slower, which no test would notice.
+# Runs the nvcc command after `--`, and reports a spilled register or a serialised wgmma. Either leaves a kernel that is
+# right but slower, which no test would notice. So it is an error with PACKATTN_STRICT=1, as in CI, and else a warning.
 math(EXPR last "${CMAKE_ARGC} - 1")
 foreach(index RANGE 4 ${last})
   list(APPEND command "${CMAKE_ARGV${index}}")
 endforeach()
 execute_process(COMMAND ${command} RESULT_VARIABLE failed ERROR_VARIABLE report)
-if(failed OR report MATCHES "[1-9][0-9]* bytes spill|Potential Performance Loss")
+if(failed)
   message(NOTICE "${report}")
-  message(FATAL_ERROR "nvcc failed, spilled registers or serialised wgmma: see its report above. "
-                      "packattn is built with CUDA 13.0; PACKATTN_CUDA=0 builds it without CUDA.")
+  message(FATAL_ERROR "nvcc failed: see its report above. PACKATTN_CUDA=0 builds packattn without CUDA.")
+elseif(report MATCHES "[1-9][0-9]* bytes spill|Potential Performance Loss")
+  set(severity WARNING)
+  if("$ENV{PACKATTN_STRICT}" STREQUAL "1")
+    set(severity FATAL_ERROR)
+  endif()
+  message(NOTICE "${report}")
+  message(${severity} "nvcc spilled registers or serialised wgmma, which slows the kernel: see its report above.")
 endif()
