@@ -1,6 +1,7 @@
 // The host's side of launching a persistent forward kernel.
 #pragma once
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -16,11 +17,29 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("packattn: ") + cudaGetErrorString(status));
 }
 
+// The module does not link the driver, so that it loads on a machine with none.
+template <class Function>
+Function driver_function(const char* name) {
+  void* function;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  return reinterpret_cast<Function>(function);
+}
+
+// Gives a fresh thread the device's primary context. A context that the caller has made current on this device, such
+// as a green one, must stay: the stream belongs to it, and cudaSetDevice would replace it.
+inline void ensure_context(int device) {
+  static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  int current_device;
+  get_context(&context);
+  check(cudaGetDevice(&current_device));
+  if (!context || current_device != device) check(cudaSetDevice(device));
+}
+
 // Calls run.template operator()<Element, kSize, kBranches>() for the smallest built head size that holds the real ones.
 template <class Run>
 void dispatch(const Attention& attention, const Launch& launch, Run run) {
-  // This copy of the runtime binds the device's context to the thread, which a fresh thread lacks.
-  check(cudaSetDevice(launch.device));
+  ensure_context(launch.device);
   const int size = std::max(attention.sizes.head_size, attention.sizes.value_size);
   auto for_size = [&]<class Element, int kSize>() {
     if (launch.branches) return run.template operator()<Element, kSize, true>();

@@ -1,8 +1,6 @@
 // TMA copies that stop at a document's end, and the rings of barriers that they move through.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include <cuda/ptx>
 
 #include "cuda/launch.cuh"
@@ -27,11 +25,7 @@ struct ClippedMap {
 
   ClippedMap(const Tensor& tensor, int heads, int size, int box_tokens, int box_heads)
       : batch_tokens(tensor.batch_stride ? tensor.batch_stride / tensor.token_stride : 0) {
-    static const auto encode = [] {
-      void* function;
-      check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-      return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-    }();
+    static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
     const uint64_t token_bytes = 2 * tensor.token_stride;
     const uint64_t extents[] = {uint64_t(size), uint64_t(heads), kExtent, kExtent + 1, kExtent + 1};
     const uint64_t strides[] = {uint64_t(2 * tensor.head_stride), token_bytes, token_bytes, (1ull << 34) - token_bytes};
