@@ -19,6 +19,7 @@ def pytest_configure(config):
     torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
     config.addinivalue_line("markers", "cuda: needs a GPU, real or simulated")
     config.addinivalue_line("markers", "hardware: needs a real GPU")
+    config.addinivalue_line("markers", "simulated: needs the simulator")
     config.addinivalue_line("markers", "every_arch: the small set of GPU tests to repeat on each architecture")
 
 
@@ -26,6 +27,9 @@ def pytest_itemcollected(item):
     if item.get_closest_marker("hardware"):
         item.add_marker(pytest.mark.cuda)
         item.add_marker(pytest.mark.skipif(SIMULATED, reason="needs a real GPU"))
+    if item.get_closest_marker("simulated"):
+        item.add_marker(pytest.mark.cuda)
+        item.add_marker(pytest.mark.skipif(not SIMULATED, reason="needs the simulator"))
     if item.get_closest_marker("cuda"):
         item.add_marker(pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU"))
 

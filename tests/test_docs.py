@@ -19,7 +19,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
-    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("tests/*/*.md")])
 }
 BLOCK = re.compile(r"^(?P<indent> *)(?P<fence>```+|~~~+) *(?P<name>[^\n]*)\n(?P<body>.*?)^ *(?P=fence)", re.M | re.S)
 SHELLS = ("bash", "sh")

@@ -1,9 +1,11 @@
 """What is particular to the GPU kernels: that they compile and fit, and that the portable ones run anywhere."""
 
+import ctypes
 import functools
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -108,3 +110,25 @@ def test_an_untested_triton_takes_the_ordinary_launch(monkeypatch):
     for _ in range(2):
         assert_same_bits(case.forward(), expected)
     assert not plan_kernel.compiled
+
+
+@pytest.mark.simulated
+@each_config(["plain"], every_arch=["plain"])
+@pytest.mark.parametrize("context", [None, 0xC0DE], ids=["fresh_thread", "own_context"])
+def test_a_thread_keeps_its_context_or_gets_the_primary_one(config, context):
+    """To the simulator any handle is a context. With a plan at hand, the forward is the thread's first launch."""
+    driver, current, primary = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(primary), 0)
+    case = build(config, "cuda", [5, 70])
+    expected = case.forward()
+    plan = torch.ops.packattn.plan(case.cu_seqlens, None, 75, 75, (-1, 0), case.query.device)
+
+    def work():
+        driver.cuCtxSetCurrent(ctypes.c_void_p(context))
+        result = torch.ops.packattn.attend(case.query, case.key, case.value, None, None, *plan, "", None, 0.0, 0.0)
+        assert_same_bits(result, expected)
+        driver.cuCtxGetCurrent(ctypes.byref(current))
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()
+    assert current.value == (context or primary.value)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from configs import build
+from configs import build, each_config
 from oracle import Result, assert_accurate
 from packattn import _C, backends, hf
 from packattn.backends import machine
@@ -34,7 +34,7 @@ def script(path, text):
 def setup_on(monkeypatch, tmp_path):
     """The functions of setup.py on a machine with this driver, and an nvcc that works, fails or is missing."""
 
-    def load(setting, nvcc, driver):
+    def load(setting, nvcc, driver, glibc="2.36"):
         def cuda_library(name):
             if not driver:
                 raise OSError(name)
@@ -46,6 +46,7 @@ def setup_on(monkeypatch, tmp_path):
         monkeypatch.setenv("PACKATTN_CUDA", setting)
         monkeypatch.setenv("CUDA_HOME", str(tmp_path / "system"))
         monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", glibc))
         monkeypatch.setattr(ctypes, "CDLL", cuda_library)
         monkeypatch.setitem(sys.modules, "nvidia", SimpleNamespace(__spec__=wheels))
         return SimpleNamespace(**functions)
@@ -76,6 +77,24 @@ def test_which_nvcc_builds(setup_on, tmp_path, setting, nvcc, driver, expected):
     if fetches:
         script(tmp_path / "nvidia/cu13/bin/nvcc", "true")
     assert setup.cuda_options().get("CMAKE_CUDA_COMPILER") == (expected and str(tmp_path / expected / "bin/nvcc"))
+
+
+@pytest.mark.parametrize(
+    ("glibc", "release"), [("", "13.0"), ("2.9", "13.0"), ("2.41", "13.0"), ("2.42", "13.2"), ("2.43.9000", "13.2")]
+)
+def test_the_fetched_nvcc_suits_the_c_library(setup_on, glibc, release):
+    wheels = setup_on("", "fails", 13000, glibc).build_requirements()
+    assert {wheel.partition("==")[2] for wheel in wheels} == {f"{release}.*"}
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+@pytest.mark.parametrize("strict", ["", "1"])
+@pytest.mark.parametrize("spilled", [0, 8])
+def test_a_spill_stops_only_a_strict_build(tmp_path, strict, spilled):
+    nvcc = script(tmp_path / "nvcc", f"echo {spilled} bytes spill stores >&2")
+    command = ["cmake", "-P", ROOT / "csrc/cuda/check_ptxas.cmake", "--", nvcc]
+    run = subprocess.run(command, env=os.environ | {"PACKATTN_STRICT": strict}, capture_output=True, text=True)
+    assert ("spilled registers" in run.stderr, run.returncode != 0) == (bool(spilled), bool(spilled and strict))
 
 
 @pytest.mark.parametrize(("setting", "message"), [("1", "no nvcc works here"), ("no", "must be 0, 1 or unset")])
@@ -159,7 +178,7 @@ with_cuda = pytest.mark.skipif(not hasattr(_C, "cuda_forward"), reason="needs a 
 
 @pytest.mark.cuda
 @with_cuda
-@pytest.mark.parametrize("config", ["plain", "size256"])
+@each_config(["plain", "size256"], every_arch=["plain", "size256"])
 def test_the_cuda_forward_runs_on_this_card(config):
     """After Hopper, that is the mma.sync kernel from its PTX."""
     case = build(config, "cuda", [1, 0, 37, 150])

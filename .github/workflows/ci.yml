@@ -17,13 +17,13 @@ concurrency:
   cancel-in-progress: true
 
 env:
-  # The runners have no nvcc, so this takes PyPI's. They have no GPU either: the CUDA kernels compile, and do not run.
+  # The runners have no nvcc, so this takes PyPI's. They have no GPU either: .ci/run simulates one.
   PACKATTN_CUDA: "1"
 
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

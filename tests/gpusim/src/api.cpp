@@ -1,0 +1,609 @@
+// The part of the CUDA runtime and driver APIs that PyTorch, Triton and nvcc's launch stubs call.
+// Everything is synchronous; streams and events are only handles.
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+
+#include <chrono>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "machine.h"
+
+#pragma GCC visibility push(default)
+namespace {
+
+struct Function {
+  std::string ptx;
+  const char* name;
+  const void* image;
+  std::unique_ptr<Kernel> kernel;
+};
+struct Record {
+  std::string name;
+  Launch launch;
+  Counters counters;
+};
+struct State {
+  std::recursive_mutex mutex;
+  std::unordered_map<const void*, Function> functions;
+  std::unordered_map<const void*, Function> variables;  // only name and image are used
+  std::map<u64, size_t> pinned;
+  u64 bytes_in_use[2] = {};  // now, and at the peak
+  std::string next_module_ptx, last_fault;
+  std::vector<Record> records;
+  const char* (*find_ptx)(const char* library, const void* image, const char* kernel) = nullptr;
+};
+State& state() {
+  static State* s = new State;
+  return *s;
+}
+thread_local cudaError_t last_error = cudaSuccess;
+// A new thread has no context. Allocating does not give it one, since torch's cache may spare it that call.
+thread_local CUcontext current_context = nullptr;
+CUcontext primary_context() { return CUcontext(&state()); }
+thread_local struct {
+  dim3 grid, block;
+  size_t shared;
+  void* stream;
+} pushed;
+#define LOCKED std::lock_guard lock(state().mutex)
+
+// PTX is looked up before the lock is taken: the look-up runs Python.
+Kernel& kernel_of(const void* handle) {
+  auto found = state().functions.find(handle);
+  if (found == state().functions.end()) fault("launch of an unknown kernel");
+  Function& f = found->second;
+  if (f.kernel) return *f.kernel;
+  if (f.ptx.empty()) {
+    Dl_info library{};
+    dladdr(f.image, &library);
+    const char* text = state().find_ptx ? state().find_ptx(library.dli_fname, f.image, f.name) : nullptr;
+    if (!text) fault("no PTX for sm_%d for %s in %s: build it under gpusim", device().arch, f.name, library.dli_fname);
+    f.ptx = text;
+  }
+  LOCKED;
+  f.kernel = parse_kernel(f.ptx, f.name);
+  std::string().swap(f.ptx);
+  return *f.kernel;
+}
+
+// A variable is placed when any kernel of its module is parsed.
+u8* variable_of(const void* symbol, size_t offset, size_t bytes) {
+  auto found = state().variables.find(symbol);
+  if (found == state().variables.end()) fault("unknown device variable");
+  for (auto& [handle, f] : state().functions) {
+    if (f.image != found->second.image) continue;
+    auto& placed = *kernel_of(handle).variables;
+    LOCKED;
+    if (placed.count(found->second.name)) return device().global(placed[found->second.name] + offset, bytes);
+  }
+  fault("device variable %s not simulated", found->second.name);
+}
+
+size_t charged(size_t bytes) { return (bytes + 511) / 512 * 512; }  // as torch's allocator counts
+bool holds(const std::map<u64, size_t>& ranges, const void* pointer) {
+  auto after = ranges.upper_bound(u64(pointer));
+  return after != ranges.begin() && u64(pointer) - std::prev(after)->first < std::prev(after)->second;
+}
+
+template <class F>
+cudaError_t guarded(cudaError_t failure, F f) {
+  try {
+    f();
+    return cudaSuccess;
+  } catch (const std::exception& error) {
+    fprintf(stderr, "gpusim: %s\n", (state().last_fault = error.what()).c_str());
+    return last_error = failure;
+  }
+}
+CUresult as_driver(cudaError_t error) {
+  last_error = cudaSuccess;
+  return CUresult(error);
+}
+
+cudaError_t launch(const void* handle, Launch shape, void** arguments) {
+  return guarded(cudaErrorLaunchFailure, [&] {
+    Kernel& kernel = kernel_of(handle);
+    LOCKED;
+    if (shape.cluster[0] * shape.cluster[1] * shape.cluster[2] == 1)
+      memcpy(shape.cluster, kernel.cluster, sizeof shape.cluster);
+    counters = {};
+    try {
+      run(kernel, shape, arguments);
+    } catch (const Fault& error) {
+      throw Fault(error.what() + ("\n  in " + kernel.name.substr(0, 200)));
+    }
+    state().records.push_back({kernel.name, shape, counters});
+    if (device().print_stats)
+      fprintf(stderr,
+              "gpusim: %.60s instructions=%lu tensor_flops=%lu read=%lu written=%lu bank_conflicts=%lu local=%lu\n",
+              kernel.name.c_str(), counters.instructions, counters.tensor_flops, counters.bytes_read,
+              counters.bytes_written, counters.bank_conflicts, counters.local_accesses);
+  });
+}
+
+cudaError_t set_attribute(const void* handle, int attribute, int value) {
+  if (attribute >= CU_FUNC_ATTRIBUTE_MAX) return cudaErrorInvalidValue;  // newer than this driver
+  return guarded(cudaErrorInvalidValue, [&] {
+    if (attribute == cudaFuncAttributeNonPortableClusterSizeAllowed) kernel_of(handle).max_cluster = value ? 16 : 8;
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return;
+    Kernel& kernel = kernel_of(handle);
+    if (value + kernel.static_shared > size_t(device().shared_limit))
+      fault("%d bytes of shared memory asked, sm_%d has %d", value, device().arch, device().shared_limit);
+    kernel.max_dynamic_shared = value;
+  });
+}
+
+int device_attribute(int attribute) {
+  switch (attribute) {
+    case cudaDevAttrComputeCapabilityMajor:
+      return device().arch / 10;
+    case cudaDevAttrComputeCapabilityMinor:
+      return device().arch % 10;
+    case cudaDevAttrMultiProcessorCount:
+      return device().sms;
+    case cudaDevAttrMaxSharedMemoryPerBlock:
+      return 48 << 10;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      return device().shared_limit;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
+      return device().shared_limit + 1024;
+    case cudaDevAttrMaxRegistersPerBlock:
+    case cudaDevAttrMaxRegistersPerMultiprocessor:
+      return 65536;
+    case cudaDevAttrMaxThreadsPerBlock:
+      return 1024;
+    case cudaDevAttrMaxThreadsPerMultiProcessor:
+      return 2048;
+    case cudaDevAttrWarpSize:
+      return 32;
+    case cudaDevAttrL2CacheSize:
+      return 50 << 20;
+    case cudaDevAttrClockRate:
+      return 1980000;
+    case cudaDevAttrMemoryClockRate:
+      return 2619000;
+    case cudaDevAttrGlobalMemoryBusWidth:
+      return 5120;
+    case cudaDevAttrMaxGridDimX:
+      return 0x7FFFFFFF;
+    case cudaDevAttrMaxGridDimY:
+    case cudaDevAttrMaxGridDimZ:
+      return 65535;
+    case cudaDevAttrClusterLaunch:
+      return device().arch >= 90;
+    default:
+      return 0;
+  }
+}
+
+template <class Handle>
+Handle new_handle() {
+  return reinterpret_cast<Handle>(new double(0));
+}
+void* own_symbol(const char* name) {
+  static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  return dlsym(self, name);
+}
+const char* error_text(int error) { return error ? state().last_fault.c_str() : "no error"; }
+
+}  // namespace
+
+extern "C" {
+
+// For site/gpusim.py
+
+void gpusim_set_ptx_finder(const char* (*find)(const char*, const void*, const char*)) { state().find_ptx = find; }
+void gpusim_set_next_module(const char* ptx) { state().next_module_ptx = ptx; }
+u64* gpusim_bytes_in_use() { return state().bytes_in_use; }
+size_t gpusim_launch_count() { return state().records.size(); }
+const char* gpusim_launch(size_t index, Counters* out) {
+  *out = state().records[index].counters;
+  return state().records[index].name.c_str();
+}
+
+// The runtime: kernels
+
+void** __cudaRegisterFatBinary(void* image) { return static_cast<void**>(image); }
+void __cudaRegisterFatBinaryEnd(void**) {}
+void __cudaUnregisterFatBinary(void**) {}
+char __cudaInitModule(void**) { return 1; }
+void __cudaRegisterVar(void** image, char* symbol, char*, const char* name, int, size_t, int, int) {
+  state().variables[symbol] = {"", name, image};
+}
+void __cudaRegisterFunction(void** image, const char* stub, char*, const char* name, int, uint3*, uint3*, dim3*, dim3*,
+                            int*) {
+  state().functions[stub] = {"", name, image};
+}
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, void* stream) {
+  pushed = {grid, block, shared, stream};
+  return 0;
+}
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, void** stream) {
+  *grid = pushed.grid;
+  *block = pushed.block;
+  *shared = pushed.shared;
+  *stream = pushed.stream;
+  return cudaSuccess;
+}
+cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {
+  *kernel = stub;
+  return cudaSuccess;
+}
+cudaError_t cudaLaunchKernel(const void* f, dim3 g, dim3 b, void** args, size_t shared, cudaStream_t) {
+  return launch(f, {{g.x, g.y, g.z}, {b.x, b.y, b.z}, {1, 1, 1}, shared}, args);
+}
+cudaError_t __cudaLaunchKernel(const void* f, dim3 g, dim3 b, void** args, size_t shared, cudaStream_t s) {
+  return cudaLaunchKernel(f, g, b, args, shared, s);
+}
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* f, void** args) {
+  Launch shape{{c->gridDim.x, c->gridDim.y, c->gridDim.z},
+               {c->blockDim.x, c->blockDim.y, c->blockDim.z},
+               {1, 1, 1},
+               c->dynamicSmemBytes};
+  for (unsigned a = 0; a < c->numAttrs; ++a)
+    if (c->attrs[a].id == cudaLaunchAttributeClusterDimension)
+      memcpy(shape.cluster, &c->attrs[a].val.clusterDim, sizeof shape.cluster);
+  return launch(f, shape, args);
+}
+cudaError_t cudaFuncSetAttribute(const void* f, cudaFuncAttribute attribute, int value) {
+  return set_attribute(f, attribute, value);
+}
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
+  *out = {};
+  out->maxThreadsPerBlock = 1024;
+  out->ptxVersion = out->binaryVersion = device().arch;
+  return cudaSuccess;
+}
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* n, const void*, int, size_t) {
+  *n = 1;
+  return cudaSuccess;
+}
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* n, const void*, int, size_t, unsigned) {
+  *n = 1;
+  return cudaSuccess;
+}
+cudaError_t cudaOccupancyMaxActiveClusters(int* n, const void*, const cudaLaunchConfig_t*) {
+  *n = 1;
+  return cudaSuccess;
+}
+
+// The runtime: errors and the device
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return last_error; }
+const char* cudaGetErrorString(cudaError_t error) { return error_text(error); }
+cudaError_t cudaGetDeviceCount(int* n) {
+  *n = 1;
+  return cudaSuccess;
+}
+cudaError_t cudaGetDevice(int* id) {
+  *id = 0;
+  return cudaSuccess;
+}
+cudaError_t cudaSetDevice(int id) {
+  if (id) return cudaErrorInvalidDevice;
+  current_context = primary_context();
+  return cudaSuccess;
+}
+cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDA_VERSION;
+  return cudaSuccess;
+}
+cudaError_t cudaRuntimeGetVersion(int* version) {
+  *version = CUDA_VERSION;
+  return cudaSuccess;
+}
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = device_attribute(attribute);
+  return cudaSuccess;
+}
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
+  *p = {};
+  snprintf(p->name, sizeof p->name, "gpusim sm_%d (simulated: times mean nothing)", device().arch);
+  p->major = device().arch / 10;
+  p->minor = device().arch % 10;
+  p->multiProcessorCount = device().sms;
+  p->totalGlobalMem = 80ull << 30;
+  p->sharedMemPerBlock = 48 << 10;
+  p->sharedMemPerBlockOptin = device().shared_limit;
+  p->sharedMemPerMultiprocessor = device().shared_limit + 1024;
+  p->regsPerBlock = p->regsPerMultiprocessor = 65536;
+  p->warpSize = 32;
+  p->maxThreadsPerBlock = p->maxThreadsDim[0] = p->maxThreadsDim[1] = 1024;
+  p->maxThreadsDim[2] = 64;
+  p->maxThreadsPerMultiProcessor = 2048;
+  p->maxGridSize[0] = 0x7FFFFFFF;
+  p->maxGridSize[1] = p->maxGridSize[2] = 65535;
+  p->l2CacheSize = 50 << 20;
+  return cudaSuccess;
+}
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** out, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult* status) {
+  *out = own_symbol(name);
+  if (status) *status = *out ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  return cudaSuccess;
+}
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** out, unsigned long long flags,
+                                    cudaDriverEntryPointQueryResult* status) {
+  return cudaGetDriverEntryPointByVersion(name, out, 0, flags, status);
+}
+
+// The runtime: memory
+
+cudaError_t cudaMalloc(void** out, size_t bytes) {
+  LOCKED;
+  if (!(*out = bytes ? device().allocate(bytes) : nullptr) && bytes) return cudaErrorMemoryAllocation;
+  u64* used = state().bytes_in_use;
+  used[0] += charged(bytes);
+  used[1] = std::max(used[0], used[1]);
+  return cudaSuccess;
+}
+cudaError_t cudaFree(void* pointer) {
+  LOCKED;
+  if (auto found = device().allocations.find(u64(pointer)); found != device().allocations.end())
+    state().bytes_in_use[0] -= charged(found->second);
+  device().release(pointer);
+  return cudaSuccess;
+}
+cudaError_t cudaMallocAsync(void** out, size_t bytes, cudaStream_t) { return cudaMalloc(out, bytes); }
+cudaError_t cudaFreeAsync(void* pointer, cudaStream_t) { return cudaFree(pointer); }
+cudaError_t cudaHostAlloc(void** out, size_t bytes, unsigned) {
+  LOCKED;
+  if (!(*out = device().allocate(bytes))) return cudaErrorMemoryAllocation;
+  state().pinned[u64(*out)] = bytes;
+  return cudaSuccess;
+}
+cudaError_t cudaMallocHost(void** out, size_t bytes) { return cudaHostAlloc(out, bytes, 0); }
+cudaError_t cudaFreeHost(void* pointer) {
+  LOCKED;
+  state().pinned.erase(u64(pointer));
+  device().release(pointer);
+  return cudaSuccess;
+}
+cudaError_t cudaHostGetDevicePointer(void** out, void* host, unsigned) {
+  *out = host;
+  return cudaSuccess;
+}
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = 80ull << 30;
+  return cudaSuccess;
+}
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
+  LOCKED;
+  return guarded(cudaErrorInvalidValue, [&] {
+    for (const void* end : {(const void*)to, from})
+      if (holds(device().allocations, end)) device().global(u64(end), bytes);
+    memmove(to, from, bytes);
+  });
+}
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
+  return cudaMemcpy(to, from, bytes, kind);
+}
+cudaError_t cudaGetSymbolAddress(void** out, const void* symbol) {
+  return guarded(cudaErrorInvalidSymbol, [&] { *out = variable_of(symbol, 0, 0); });
+}
+cudaError_t cudaMemcpyToSymbol(const void* symbol, const void* from, size_t bytes, size_t offset, cudaMemcpyKind) {
+  return guarded(cudaErrorInvalidValue, [&] { memmove(variable_of(symbol, offset, bytes), from, bytes); });
+}
+cudaError_t cudaMemcpyFromSymbol(void* to, const void* symbol, size_t bytes, size_t offset, cudaMemcpyKind) {
+  return guarded(cudaErrorInvalidValue, [&] { memmove(to, variable_of(symbol, offset, bytes), bytes); });
+}
+cudaError_t cudaMemcpyToSymbolAsync(const void* symbol, const void* from, size_t bytes, size_t offset,
+                                    cudaMemcpyKind kind, cudaStream_t) {
+  return cudaMemcpyToSymbol(symbol, from, bytes, offset, kind);
+}
+cudaError_t cudaMemcpyFromSymbolAsync(void* to, const void* symbol, size_t bytes, size_t offset, cudaMemcpyKind kind,
+                                      cudaStream_t) {
+  return cudaMemcpyFromSymbol(to, symbol, bytes, offset, kind);
+}
+cudaError_t cudaMemset(void* to, int value, size_t bytes) {
+  LOCKED;
+  return guarded(cudaErrorInvalidValue, [&] {
+    if (bytes) memset(device().global(u64(to), bytes), value, bytes);
+  });
+}
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) { return cudaMemset(to, value, bytes); }
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* pointer) {
+  LOCKED;
+  *out = {};
+  out->type = holds(state().pinned, pointer)         ? cudaMemoryTypeHost
+              : holds(device().allocations, pointer) ? cudaMemoryTypeDevice
+                                                     : cudaMemoryTypeUnregistered;
+  return cudaSuccess;
+}
+
+// The runtime: streams and events
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+cudaError_t cudaStreamCreate(cudaStream_t* s) {
+  *s = new_handle<cudaStream_t>();
+  return cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return cudaStreamCreate(s); }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { return cudaStreamCreate(s); }
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* status, unsigned long long*, cudaGraph_t*,
+                                     const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode) {
+  return guarded(cudaErrorNotSupported, [] { fault("CUDA graphs are not simulated"); });
+}
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+cudaError_t cudaEventCreate(cudaEvent_t* e) {
+  *e = new_handle<cudaEvent_t>();
+  return cudaSuccess;
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned) { return cudaEventCreate(e); }
+cudaError_t cudaEventDestroy(cudaEvent_t e) {
+  delete reinterpret_cast<double*>(e);
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t) {
+  *reinterpret_cast<double*>(e) =
+      std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned) { return cudaEventRecord(e, s); }
+cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t to) {
+  *ms = *reinterpret_cast<double*>(to) - *reinterpret_cast<double*>(from);
+  return cudaSuccess;
+}
+
+// The driver
+
+CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) {
+  *version = CUDA_VERSION;
+  return CUDA_SUCCESS;
+}
+// Triton copies this text into a buffer of 1 KiB. The whole report is on stderr.
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  static thread_local char cut[900];
+  snprintf(cut, sizeof cut, "%s", error_text(error));
+  *text = cut;
+  return CUDA_SUCCESS;
+}
+CUresult cuGetErrorName(CUresult error, const char** text) { return cuGetErrorString(error, text); }
+CUresult cuDeviceGet(CUdevice* out, int) {
+  *out = 0;
+  return CUDA_SUCCESS;
+}
+CUresult cuDeviceGetCount(int* n) {
+  *n = 1;
+  return CUDA_SUCCESS;
+}
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  *value = device_attribute(attribute);
+  return CUDA_SUCCESS;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+  *context = primary_context();
+  return CUDA_SUCCESS;
+}
+CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = 1;
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current_context;
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxSetCurrent(CUcontext context) {
+  current_context = context;
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxGetDevice(CUdevice* out) {
+  *out = 0;
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxGetLimit(size_t* value, CUlimit) {
+  *value = size_t(1) << 30;
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxSetLimit(CUlimit, size_t) { return CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule* module, const void*) {
+  *module = CUmodule(new std::string(std::exchange(state().next_module_ptx, "")));
+  return CUDA_SUCCESS;
+}
+CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
+CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) {
+  LOCKED;
+  *out = new_handle<CUfunction>();
+  state().functions[*out] = {*reinterpret_cast<std::string*>(module), strdup(name), nullptr};
+  return CUDA_SUCCESS;
+}
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
+  *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0;
+  return CUDA_SUCCESS;
+}
+CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute attribute, int value) {
+  return as_driver(set_attribute(f, attribute, value));
+}
+CUresult cuFuncSetCacheConfig(CUfunction, CUfunc_cache) { return CUDA_SUCCESS; }
+CUresult cuOccupancyMaxActiveClusters(int* n, CUfunction, const CUlaunchConfig*) {
+  *n = 1;
+  return CUDA_SUCCESS;
+}
+CUresult cuPointerGetAttribute(void* out, CUpointer_attribute, CUdeviceptr pointer) {
+  LOCKED;
+  try {
+    device().global(pointer, 0);
+  } catch (const Fault&) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  *static_cast<CUdeviceptr*>(out) = pointer;
+  return CUDA_SUCCESS;
+}
+CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                        unsigned shared, CUstream, void** args, void**) {
+  return as_driver(launch(f, {{gx, gy, gz}, {bx, by, bz}, {1, 1, 1}, shared}, args));
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** args, void**) {
+  Launch shape{{c->gridDimX, c->gridDimY, c->gridDimZ},
+               {c->blockDimX, c->blockDimY, c->blockDimZ},
+               {1, 1, 1},
+               c->sharedMemBytes};
+  for (unsigned a = 0; a < c->numAttrs; ++a)
+    if (c->attrs[a].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      memcpy(shape.cluster, &c->attrs[a].value.clusterDim, sizeof shape.cluster);
+  return as_driver(launch(f, shape, args));
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* out, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* dims, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* element_strides, CUtensorMapInterleave interleave,
+                                CUtensorMapSwizzle mode, CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+  return as_driver(guarded(cudaErrorInvalidValue, [&] {
+    auto require = [](bool holds, const char* rule) {
+      if (!holds) fault("cuTensorMapEncodeTiled: %s", rule);
+    };
+    require(current_context, "the thread must have a context");
+    require(u64(out) % 64 == 0, "the map itself must be aligned to 64 bytes");
+    require(rank >= 1 && rank <= 5, "the rank must be 1 to 5");
+    require(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && mode <= CU_TENSOR_MAP_SWIZZLE_128B,
+            "this interleave or swizzle is not simulated");
+    require(u64(address) % 16 == 0, "the address must be a multiple of 16");
+    TensorMap map{u64(address), 0, {}, {}, {}, {}, u8(rank), u8(type), u8(mode ? 16 << mode : 0), u8(fill)};
+    for (u32 d = 0; d < rank; ++d) {
+      require(dims[d] >= 1 && dims[d] <= 1ull << 32, "each dimension must be 1 to 2^32");
+      require(box[d] >= 1 && box[d] <= 256, "each box dimension must be 1 to 256");
+      require(!d || (strides[d - 1] % 16 == 0 && strides[d - 1] < 1ull << 40),
+              "each stride must be a multiple of 16 below 2^40");
+      map.dims[d] = std::min<u64>(dims[d], ~0u);
+      map.box[d] = box[d];
+      map.element_strides[d] = element_strides[d];
+      if (d) map.strides[d - 1] = strides[d - 1];
+    }
+    u32 row_bytes = box[0] * type_bytes(tensor_map_type(type));
+    require(row_bytes % 16 == 0 && (!mode || row_bytes <= map.swizzle_bytes),
+            "a box row must be a multiple of 16 bytes and fit the swizzle span");
+    memset(out, 0, sizeof *out);
+    memcpy(out, &map, sizeof map);
+  }));
+}
+
+}  // extern "C"
