@@ -22,7 +22,7 @@ from tabulate import tabulate
 
 from checking import check_results, expected_results, random_inputs
 from measure import both, describe, sample
-from packattn.backends import gpu
+from packattn.attention import table as kernels
 from packattn.triton_kernels.portable.table import HOPPER_TILES, TILES, Tiles, TileSet
 from peers import CONTENDERS
 from ratios import OURS
@@ -53,11 +53,9 @@ def install(table: str, size: int, candidate: Any) -> None:
             warps=candidate.warps, stages=candidate.stages
         )
     TILES[2, size] = HOPPER_TILES[2, size] = TILES[2, size]._replace(**changes)
-    choose, reason = gpu._choose, "its alternative is being tuned"
-    skipped: dict[str, Any] = {"not_hopper_backward": reason} | (
-        {"not_cuda_forward": reason} if table == "forward" else {}
-    )
-    gpu._choose = lambda *key: choose(*key)._replace(**skipped)  # type: ignore[assignment]
+    kernels.BACKWARD = tuple(kernel for kernel in kernels.BACKWARD if "Gluon" not in kernel.name)
+    if table == "forward":
+        kernels.FORWARD = tuple(kernel for kernel in kernels.FORWARD if "CUDA" not in kernel.name)
 
 
 def attempt(args: argparse.Namespace, candidate: Any, timed: bool) -> list[float] | str:

@@ -1,155 +1,128 @@
-// The Python bindings. They take addresses and strides and not torch's tensors, so one build serves every torch.
-#include <pybind11/pybind11.h>
+// The Python bindings, which python/packattn/_C.pyi declares.
 #include <pybind11/stl.h>
 
 #include <array>
-#include <bit>
-#include <memory>
+#include <optional>
 
 #include "cpu/attention.h"
 #include "cpu/plan.h"
 #include "cuda/forward.h"
-#include "params.h"
+#include "python/tensors.h"
 
-namespace py = pybind11;
-
-namespace packattn {
+namespace packattn::python {
 namespace {
 
-using Address = intptr_t;
-using TensorWords = std::array<int64_t, 4>;    // the address, then the batch, token and head strides
-using OffsetWords = std::pair<Address, bool>;  // the address, and whether they are int64
-using PlanWords = std::array<Address, 3>;      // the addresses of queries, keys and slots
+// Planning
 
-template <class T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
+cpu::Offsets read_offsets(Reader& reader, py::handle name, py::handle tensor) {
+  if (tensor.is_none()) return {};
+  const View view = reader.view(name, tensor);
+  if (view.type.code != dlpack::Type::kInt || view.type.bits < 32) refuse(name, "must be int32 or int64");
+  return {view.address(), view.type.bits == 64};
 }
 
-Tensor to_tensor(const TensorWords& words) { return {at<void>(words[0]), words[1], words[2], words[3]}; }
-
-cpu::Offsets to_offsets(const OffsetWords& words) { return {at<void>(words.first), words.second}; }
-
-Plan to_plan(const PlanWords& words) {
-  int32_t* class_ends = at<int32_t>(words[2]);
-  return {at<Span>(words[0]), at<Span>(words[1]), class_ends, reinterpret_cast<Slot*>(class_ends + kClasses)};
+void check_offsets(const py::str& name, py::handle offsets, int64_t tokens) {
+  Reader reader(dlpack::kCpu);
+  cpu::check_offsets(std::string(name).c_str(), read_offsets(reader, name, offsets), View(offsets).size(-1), tokens);
 }
 
-Attention make_attention(int dtype, std::array<int32_t, 7> sizes, TensorWords query, TensorWords key, TensorWords value,
-                         TensorWords out, Address lse, PlanWords plan, float scale, float softcap, Address sinks,
-                         double dropout_p, Address seed) {
-  return {.dtype = Dtype(dtype),
-          .sizes = std::bit_cast<Sizes>(sizes),
-          .query = to_tensor(query),
-          .key = to_tensor(key),
-          .value = to_tensor(value),
-          .out = to_tensor(out),
-          .lse = at<float>(lse),
-          .plan = to_plan(plan),
-          .scale = scale,
-          .softcap = softcap,
-          .sinks = at<float>(sinks),
-          .dropout_p = dropout_p,
-          .seed = at<int64_t>(seed)};
+// Writes the slots, and also the spans if there is a window to make them from.
+void plan_on_cpu(py::handle record, std::optional<std::array<int64_t, 2>> window, py::handle slots) {
+  Reader reader(dlpack::kCpu);
+  const View queries(record.attr(PACKATTN_NAME("queries"))), keys(record.attr(PACKATTN_NAME("keys")));
+  auto offsets = [&](py::handle name) { return read_offsets(reader, name, record.attr(name)); };
+  cpu::Documents documents{.query_offsets = offsets(PACKATTN_NAME("query_offsets")),
+                           .key_offsets = offsets(PACKATTN_NAME("key_offsets")),
+                           .count = View(record.attr(PACKATTN_NAME("query_offsets"))).size(-1) - 1,
+                           .batch = int32_t(queries.size(-3)),
+                           .query_tokens = int32_t(queries.size(-2)),
+                           .key_tokens = int32_t(keys.size(-2))};
+  reader.field(record, PACKATTN_NAME("irregular"), documents.irregular);
+  const Plan plan = reader.plan(record, slots);
+  if (window) cpu::fill_spans(documents, (*window)[0], (*window)[1], plan);
+  cpu::list_slots(documents, plan);
 }
 
-void plan_on_cpu(OffsetWords query_offsets, OffsetWords key_offsets, Address irregular, int64_t count, int32_t batch,
-                 int32_t query_tokens, int32_t key_tokens, std::optional<std::array<int64_t, 2>> window,
-                 PlanWords plan) {
-  const cpu::Documents documents{
-      to_offsets(query_offsets), to_offsets(key_offsets), at<bool>(irregular), count, batch, query_tokens, key_tokens};
-  if (window) cpu::fill_spans(documents, (*window)[0], (*window)[1], to_plan(plan));
-  cpu::list_slots(documents, to_plan(plan));
+void plan_intervals_on_cpu(py::handle first, py::handle last, py::handle until, py::handle plan) {
+  Reader reader(dlpack::kCpu);
+  const View queries(first), keys(plan.attr(PACKATTN_NAME("keys")));
+  cpu::plan_intervals({.first = read_offsets(reader, PACKATTN_NAME("first"), first),
+                       .last = read_offsets(reader, PACKATTN_NAME("last"), last),
+                       .until = read_offsets(reader, PACKATTN_NAME("until"), until),
+                       .batch = int32_t(queries.size(-2)),
+                       .query_tokens = int32_t(queries.size(-1)),
+                       .key_tokens = int32_t(keys.size(-2))},
+                      reader.plan(plan));
 }
 
-void plan_intervals_on_cpu(OffsetWords first, OffsetWords last, OffsetWords until, int32_t batch, int32_t query_tokens,
-                           int32_t key_tokens, PlanWords plan) {
-  cpu::plan_intervals({to_offsets(first), to_offsets(last), to_offsets(until), batch, query_tokens, key_tokens},
-                      to_plan(plan));
+// Attention
+
+Attention read_attention(Reader& reader, py::handle arguments, py::handle out, py::handle lse) {
+  const View query(arguments.attr(PACKATTN_NAME("query"))), value(arguments.attr(PACKATTN_NAME("value")));
+  Attention attention{.dtype = query.dtype(),
+                      .sizes = {.batch = int32_t(query.size(-4)),
+                                .query_tokens = int32_t(query.size(-3)),
+                                .key_tokens = int32_t(value.size(-3)),
+                                .heads = int32_t(query.size(-2)),
+                                .key_heads = int32_t(value.size(-2)),
+                                .head_size = int32_t(query.size(-1)),
+                                .value_size = int32_t(value.size(-1))},
+                      .plan = reader.plan(arguments)};
+  reader.fields(arguments, attention);
+  reader.read(PACKATTN_NAME("out"), out, attention.out);
+  reader.read(PACKATTN_NAME("lse"), lse, attention.lse);
+  return attention;
 }
 
-void forward_on_cpu(const Attention& attention, int instruction_set, int threads) {
+void forward_on_cpu(py::handle arguments, py::handle out, py::handle lse, int instruction_set, int threads) {
+  Reader reader(dlpack::kCpu);
+  const auto attention = read_attention(reader, arguments, out, lse);
+  const py::gil_scoped_release unlocked;
   cpu::attend(attention, nullptr, cpu::InstructionSet(instruction_set), threads);
 }
 
-void backward_on_cpu(const Attention& attention, TensorWords grad_out, Address grad_lse, TensorWords grad_query,
-                     TensorWords grad_key, TensorWords grad_value, Address delta, int instruction_set, int threads) {
-  const Gradients gradients{.out = to_tensor(grad_out),
-                            .query = to_tensor(grad_query),
-                            .key = to_tensor(grad_key),
-                            .value = to_tensor(grad_value),
-                            .lse = at<float>(grad_lse),
-                            .delta = at<float>(delta)};
+void backward_on_cpu(py::handle arguments, py::handle upstream, py::handle written, int instruction_set, int threads) {
+  Reader reader(dlpack::kCpu);
+  const auto attention =
+      read_attention(reader, arguments, upstream.attr(PACKATTN_NAME("out")), upstream.attr(PACKATTN_NAME("lse")));
+  Gradients gradients;
+  reader.field(upstream, PACKATTN_NAME("grad_out"), gradients.out);
+  reader.field(upstream, PACKATTN_NAME("grad_lse"), gradients.lse);
+  reader.field(written, PACKATTN_NAME("query"), gradients.query);
+  reader.field(written, PACKATTN_NAME("key"), gradients.key);
+  reader.field(written, PACKATTN_NAME("value"), gradients.value);
+  reader.field(written, PACKATTN_NAME("delta"), gradients.delta);
+  const py::gil_scoped_release unlocked;
   cpu::attend(attention, &gradients, cpu::InstructionSet(instruction_set), threads);
 }
 
-// Runs forwards from a description that is kept between calls. The addresses are those of the query, the key, the
-// value, the plan's three tensors, the output and lse.
-struct PlannedForward {
-  Attention layout;  // its addresses are stale
-
-  void operator()(const std::array<Address, 8>& addresses, int instruction_set, int threads) const {
-    const auto [query, key, value, queries, keys, slots, out, lse] = addresses;
-    Attention attention = layout;
-    attention.query.data = at<void>(query);
-    attention.key.data = at<void>(key);
-    attention.value.data = at<void>(value);
-    attention.out.data = at<void>(out);
-    attention.lse = at<float>(lse);
-    attention.plan = to_plan({queries, keys, slots});
-    forward_on_cpu(attention, instruction_set, threads);
-  }
-};
-
-// The same with the queries' offsets and the keys' in place of a plan, which it makes in its own memory.
-struct PackedForward {
-  PlannedForward planned;
-  int64_t offset_count;
-  std::array<bool, 2> wide;
-  std::array<int64_t, 2> window;
-  int64_t slot_words;
-
-  void operator()(const std::array<Address, 7>& addresses, int instruction_set, int threads) const {
-    const auto [query, key, value, cu_seqlens, cu_seqlens_k, out, lse] = addresses;
-    const OffsetWords query_offsets = {cu_seqlens, wide[0]}, key_offsets = {cu_seqlens_k, wide[1]};
-    const int32_t query_tokens = planned.layout.sizes.query_tokens, key_tokens = planned.layout.sizes.key_tokens;
-    cpu::check_offsets("cu_seqlens", to_offsets(query_offsets), offset_count, query_tokens);
-    cpu::check_offsets("cu_seqlens_k", to_offsets(key_offsets), offset_count, key_tokens);
-    const auto spans = std::make_unique_for_overwrite<Span[]>(size_t(query_tokens) + key_tokens);
-    const auto slots = std::make_unique_for_overwrite<int32_t[]>(slot_words);
-    const PlanWords plan = {Address(spans.get()), Address(spans.get() + query_tokens), Address(slots.get())};
-    plan_on_cpu(query_offsets, key_offsets, 0, offset_count - 1, 1, query_tokens, key_tokens, window, plan);
-    planned({query, key, value, plan[0], plan[1], plan[2], out, lse}, instruction_set, threads);
-  }
-};
+#ifdef PACKATTN_CUDA
+// `architecture` is the one that the kernel was written for: 80 or 90.
+void forward_on_gpu(int architecture, py::handle arguments, py::handle out, py::handle lse, bool branches,
+                    py::handle tickets) {
+  Reader reader(dlpack::kCuda);
+  const View scratch(tickets);
+  const cuda::Launch launch{scratch.device_index, scratch.stream(), branches, scratch.address<int32_t>()};
+  (architecture == 90 ? cuda::forward_sm90 : cuda::forward_sm80)(read_attention(reader, arguments, out, lse), launch);
+}
+#endif
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  py::class_<Attention>(module, "Attention").def(py::init(&make_attention));
-  py::class_<PlannedForward>(module, "PlannedForward")
-      .def(py::init<Attention>())
-      .def("__call__", &PlannedForward::operator(), py::call_guard<py::gil_scoped_release>());
-  py::class_<PackedForward>(module, "PackedForward")
-      .def(py::init<PlannedForward, int64_t, std::array<bool, 2>, std::array<int64_t, 2>, int64_t>())
-      .def("__call__", &PackedForward::operator(), py::call_guard<py::gil_scoped_release>());
+  connect();
+  module.def("check_storage", &check_storage);
 
-  module.def("check_offsets", [](const char* name, OffsetWords offsets, int64_t size, int64_t tokens) {
-    cpu::check_offsets(name, to_offsets(offsets), size, tokens);
-  });
+  module.def("check_offsets", &check_offsets);
   module.def("cpu_plan", &plan_on_cpu);
   module.def("cpu_plan_intervals", &plan_intervals_on_cpu);
-  module.def("cpu_forward", &forward_on_cpu, py::call_guard<py::gil_scoped_release>());
-  module.def("cpu_backward", &backward_on_cpu, py::call_guard<py::gil_scoped_release>());
 
+  module.def("cpu_forward", &forward_on_cpu);
+  module.def("cpu_backward", &backward_on_cpu);
 #ifdef PACKATTN_CUDA
   module.attr("cuda_version") = PACKATTN_CUDA;
-  module.def("cuda_forward",
-             [](const Attention& attention, bool hopper, int device, Address stream, bool branches, Address tickets) {
-               (hopper ? cuda::forward_sm90 : cuda::forward_sm80)(
-                   attention, {device, at<void>(stream), branches, at<int32_t>(tickets)});
-             });
+  module.def("cuda_forward", &forward_on_gpu);
 #endif
 }
 
-}  // namespace packattn
+}  // namespace packattn::python

@@ -1,4 +1,4 @@
-// The plain structs between Python and the kernels. Python has checked every size, stride and pointer in them.
+// The plain structs between Python and the kernels. csrc/python/tensors.h fills them from checked tensors.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ struct alignas(8) Span {
   constexpr int32_t size() const { return end - begin; }
 };
 
-// The plan's format, which python/packattn/plan.py describes.
+// The plan's format, which python/packattn/plan/format.py describes.
 constexpr int kSlotTokens = 128;
 constexpr int kClasses = 16;
 
@@ -52,6 +52,14 @@ struct Attention {
   const float* sinks;   // [heads], or null
   double dropout_p;     // 0 for none
   const int64_t* seed;  // null without dropout
+
+  // The members that are read from `Arguments` in python/packattn/attention/arguments.py, with their names there.
+  template <class Visit>
+  void for_each_field(Visit visit) {
+    visit("query", query), visit("key", key), visit("value", value);
+    visit("score_scale", scale), visit("softcap", softcap), visit("sinks", sinks);
+    visit("dropout_p", dropout_p), visit("seed", seed);
+  }
 };
 
 struct Gradients {

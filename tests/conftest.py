@@ -49,6 +49,21 @@ def fresh_compiler():
         yield
 
 
+@pytest.fixture
+def fresh_choices():
+    """For a test that changes what the machine seems to have, which is otherwise looked at once."""
+    from packattn.attention import table
+    from packattn.core import machine
+    from packattn.plan import planners
+
+    caches = table.choose_forward, table.choose_backward, planners.for_device, machine.start_gpu
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny model and its tokenizer."""

@@ -247,5 +247,5 @@ def test_an_upgrade_does_not_get_the_old_release_from_the_compile_cache(tmp_path
 
     assert first_lse() == 2
     api = tmp_path / "packattn/api.py"
-    api.write_text(api.read_text().replace("Plan(*plan), scale,", "Plan(*plan), 1.0,"))
+    api.write_text(api.read_text().replace("sinks=sinks, scale=scale,", "sinks=sinks, scale=1.0,"))
     assert first_lse() == 4

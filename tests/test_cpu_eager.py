@@ -1,4 +1,4 @@
-"""The quick ways that plain eager calls take: they give what the dispatcher's way gives, and skip no check."""
+"""The eager path that plain calls take: it gives what the dispatcher's way gives, and skips no check."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from configs import build, each_config
 from oracle import assert_same_bits, offsets
-from packattn import shortcut
 from packattn.api import attend, plan_intervals
 
 ops = torch.ops.packattn
@@ -110,12 +109,6 @@ def test_inference_that_has_taken_key_offsets_still_asks_for_them():
     case.forward()
     with pytest.raises(ValueError, match="pass cu_seqlens_k"):
         case.but(cu_seqlens_k=None).forward()
-
-
-def test_inference_remembers_a_bounded_number_of_shapes():
-    for length in range(shortcut.MAX_SIGNATURES + 2):
-        build("size1", "cpu", [length]).forward()
-    assert 0 < len(shortcut._calls) <= shortcut.MAX_SIGNATURES
 
 
 def test_the_backward_checks_a_tensor_whose_data_was_replaced():

@@ -10,21 +10,21 @@ import torch
 
 from configs import EXTRAS, build, each_config
 from oracle import assert_accurate, assert_same_bits, make_case
-from packattn.backends import cpu
-from packattn.backends.cpu import InstructionSet
+from packattn.core import machine
+from packattn.core.machine import InstructionSet
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 BUILDS = [
     pytest.param(instruction_set, dtype, id=f"{instruction_set.name}-{str(dtype).removeprefix('torch.')}")
     for dtype in DTYPES
     for instruction_set in InstructionSet
-    if instruction_set <= cpu.instruction_set(dtype)
+    if instruction_set <= machine.instruction_set(dtype)
 ]
 
 
 @pytest.fixture
 def each_build(monkeypatch, instruction_set):
-    monkeypatch.setattr(cpu, "instruction_set", lambda dtype: instruction_set)
+    monkeypatch.setattr(machine, "instruction_set", lambda dtype: instruction_set)
 
 
 @pytest.fixture
@@ -124,6 +124,6 @@ def test_calls_from_several_python_threads_do_not_disturb_each_other():
 
 
 def test_the_build_follows_torch_s_cpu_capability():
-    script = "import torch; from packattn.backends import cpu; print(cpu.describe(*torch.ones(2, 1).bfloat16()))"
+    script = "import torch; from packattn.core import machine; print(machine.instruction_set(torch.bfloat16).name)"
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
     assert "PORTABLE" in subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from packattn import backends
 from packattn.api import plan_intervals
-from packattn.intervals import find_documents
-from packattn.plan import HEADER_ROWS
+from packattn.plan import HEADER_ROWS, planners
+from packattn.plan.intervals import find_documents
 
 
 def written(queries, keys, slots):
@@ -29,7 +28,7 @@ def test_the_two_planners_agree(dtype, cuts):
         else:
             first -= torch.randint(0, width, first.shape, dtype=dtype)
         documents = find_documents(first, last, until, keys)
-        expected = written(*documents[:2], backends.plan_documents(documents))
+        expected = written(*documents[:2], planners.list_slots(documents))
         torch.testing.assert_close(written(*plan_intervals(first, last, until, keys)[:3]), expected)
 
 

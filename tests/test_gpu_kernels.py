@@ -1,7 +1,6 @@
 """What is particular to the GPU kernels: that they compile and fit, and that the portable ones run anywhere."""
 
 import ctypes
-import functools
 import os
 import subprocess
 import sys
@@ -13,6 +12,8 @@ import torch
 
 from configs import build, each_config
 from oracle import assert_accurate, assert_same_bits
+from packattn.__main__ import describe
+from packattn.core import machine
 
 pytest.importorskip("triton")
 
@@ -66,19 +67,11 @@ def test_a_late_key_that_outgrows_the_running_maximum(config, gain):
 @pytest.mark.hardware
 @each_config(["size128", "group3", "size256", "extras"])
 @pytest.mark.xdist_group("as_ampere")
+@pytest.mark.usefixtures("fresh_choices")
 def test_the_kernels_for_ampere_on_whichever_gpu_is_here(config, monkeypatch):
-    from packattn.backends import gpu
-
-    choose = gpu._choose
-
-    def choose_for_ampere(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-            return choose.__wrapped__(*arguments)
-
-    monkeypatch.setattr(gpu, "_choose", functools.cache(choose_for_ampere))
+    monkeypatch.setattr(machine, "architecture", lambda device: 80)
     case = build(config, "cuda", [1, 0, 33, 700, 64, 129, 2000, 17] * 3, tail=5)
-    assert "mma.sync" in gpu.describe(case.query, case.value)
+    assert "mma.sync" in describe(case.query, case.value)
     assert_accurate(case)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -14,8 +15,9 @@ import torch
 
 from configs import build, each_config
 from oracle import Result, assert_accurate
-from packattn import _C, backends, hf
-from packattn.backends import machine
+from packattn import _C, hf
+from packattn.__main__ import describe
+from packattn.core import machine
 
 ROOT = Path(__file__).parents[1]
 
@@ -140,7 +142,7 @@ def test_an_old_transformers_is_named_and_left_alone(monkeypatch):
 def test_without_triton_the_message_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ImportError, match=r"needs Triton.*pip install torch==\d"):
-        backends._gpu.__wrapped__()
+        machine.start_gpu.__wrapped__(torch.device("cuda"))
 
 
 @pytest.mark.cuda
@@ -152,24 +154,24 @@ def test_without_a_c_compiler_or_headers_the_message_names_them(monkeypatch, tmp
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime, "driver", type(triton.runtime.driver)())
     with pytest.raises(RuntimeError, match=r"needs a C compiler and Python's headers.*gcc python3-dev"):
-        backends._gpu.__wrapped__()
+        machine.start_gpu.__wrapped__(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
-    ("built", "driver", "capability", "needed"),
+    ("built", "driver", "architecture", "needed"),
     [
-        (13000, 13000, (9, 0), None),
-        (13000, 12080, (9, 0), "13.0"),
-        (12080, 13000, (12, 0), None),
-        (13020, 13000, (8, 6), None),
-        (13020, 13000, (9, 0), None),
-        (13020, 13000, (12, 0), "13.2"),
+        (13000, 13000, 90, None),
+        (13000, 12080, 90, "13.0"),
+        (12080, 13000, 120, None),
+        (13020, 13000, 86, None),
+        (13020, 13000, 90, None),
+        (13020, 13000, 120, "13.2"),
     ],
 )
-def test_which_drivers_run_a_build(monkeypatch, built, driver, capability, needed):
+def test_which_drivers_run_a_build(monkeypatch, built, driver, architecture, needed):
     monkeypatch.setattr(machine, "_C", SimpleNamespace(cuda_forward=None, cuda_version=built))
     monkeypatch.setattr(machine, "driver_version", lambda: driver)
-    reason = machine.why_not_cuda(capability)
+    reason = machine.why_not_cuda(architecture)
     assert f"needs a driver for CUDA {needed}," in reason if needed else not reason
 
 
@@ -183,26 +185,25 @@ def test_the_cuda_forward_runs_on_this_card(config):
     """After Hopper, that is the mma.sync kernel from its PTX."""
     case = build(config, "cuda", [1, 0, 37, 150])
     kernel = "wgmma" if torch.cuda.get_device_capability() == (9, 0) else "mma.sync"
-    assert f"forward: CUDA {kernel}" in backends.choose(case.query).describe(case.query, case.value)
+    assert f"forward: CUDA {kernel}" in describe(case.query, case.value)
     assert_accurate(case, Result(*case.forward()))
 
 
 @pytest.mark.cuda
 @with_cuda
+@pytest.mark.usefixtures("fresh_choices")
 def test_with_an_old_driver_triton_takes_the_forward(monkeypatch):
-    from packattn.backends import gpu
-
     monkeypatch.setattr(machine, "driver_version", lambda: 11080)
-    monkeypatch.setattr(gpu, "_choose", gpu._choose.__wrapped__)
     monkeypatch.setattr(_C, "cuda_forward", None)
     case = build("plain", "cuda", [1, 0, 37, 150])
-    assert "forward: portable Triton (this build needs a driver" in gpu.describe(case.query, case.value)
+    assert re.match(r"forward: portable Triton \(.*this build needs a driver", describe(case.query, case.value))
     assert_accurate(case, Result(*case.forward()))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("parents", [None, [-1, 0, 0]])
+@pytest.mark.usefixtures("fresh_choices")
 def test_an_amd_gpu_takes_the_reference(monkeypatch, parents):
-    monkeypatch.setattr(backends, "_CUDA_IS_NVIDIA", False)
-    monkeypatch.setattr(backends, "_gpu", None)
+    monkeypatch.setattr(machine, "CUDA_IS_NVIDIA", False)
+    monkeypatch.setattr(machine, "start_gpu", None)
     assert_accurate(build("fp32", "cuda", [5, 0, 37], parents=parents))

@@ -35,7 +35,7 @@ def test_a_wrong_kernel_fails_the_self_check(monkeypatch, capsys, factor):
 
 def test_a_missing_tool_is_reported_in_one_line(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(command.backends, "choose", lambda query: command.machine.start_triton())
+    monkeypatch.setattr(command.table, "choose_forward", lambda signature: command.machine.start_triton())
     assert command.main(["--device", "cpu"]) == 1
     assert "FAILED: packattn needs Triton" in capsys.readouterr().out
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from arrange import INPUTS, part, spans, take
 from configs import CONFIGS, build, each_config
 from oracle import Result, assert_accurate, assert_same_bits, make_case, offsets
-from packattn.trees import find_subtree_ends
+from packattn.plan.trees import find_subtree_ends
 
 # Each GPU kernel: Hopper's at two head sizes, every option, the forward's narrower tiles, and the portable ones.
 TREE_CONFIGS = ["size128", "group3", "extras", "size256", "everything"]

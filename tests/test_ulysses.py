@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import packattn
 from oracle import Result, assert_accurate, assert_same_bits, make_case
 from packattn import split_tokens
-from packattn.ulysses import Deal
+from packattn.distributed.ulysses import Deal
 from ranks import gather, on_two_ranks, total
 
 # An odd number of tokens, with the ranks' boundary inside a document.

@@ -7,36 +7,31 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from oracle import assert_accurate, make_case
-from packattn import backends
-from packattn.backends import cpu
-from packattn.intervals import find_documents
-from packattn.plan import HEADER_ROWS, MAX_TOKENS, Plan, empty_plan, empty_slots
-from packattn.problem import Problem, empty_gradients, empty_outputs
+from packattn.attention import table
+from packattn.attention.arguments import Arguments, Upstream, empty_gradients, empty_outputs
+from packattn.attention.checks import check
+from packattn.core.table import Choice
+from packattn.plan import HEADER_ROWS, MAX_TOKENS, Documents, cpu, trees
+from packattn.plan.format import empty_plan, empty_slots
+from packattn.plan.intervals import find_documents
 from packattn.triton_kernels.compat import is_tested_triton
 from packattn.triton_kernels.plan import planner
 from packattn.triton_kernels.plan import slots as plan_slots
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.portable.table import TILES
-from packattn.triton_kernels.variant import Variant
+from packattn.triton_kernels.variant import variant_for
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
-def variant_of(problem, architecture=80):
-    query, value = problem.query, problem.value
-    shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
-    options = problem.softcap > 0, problem.seed is not None, problem.plan.cuts
-    return Variant(query.element_size(), *shape, *options, tf32=False, architecture=architecture)
+def give_cpu_tensors_to(kernel):
+    """A stand-in for the table's choice."""
 
+    def choose(signature):
+        variant = variant_for(signature, 80, tf32=False)
+        return Choice("portable Triton", lambda arguments, *rest: kernel(arguments, variant, *rest), {})
 
-class Portable:
-    """A backend that gives CPU tensors to the portable kernels."""
-
-    def forward(problem, out, lse):
-        portable.forward(problem, variant_of(problem), out, lse, only_irregular=False)
-
-    def backward(problem, *tensors):
-        portable.backward(problem, variant_of(problem), *tensors, only_irregular=False)
+    return choose
 
 
 def assert_planners_agree(make_documents, window, make_slots):
@@ -54,7 +49,7 @@ def interpret():
     offsets, sizes = lengths.cumsum(1), (7, 560, 640, torch.device("cpu"))
     for window in ((MAX_TOKENS, 0), (20, 3)):
         assert_planners_agree(
-            lambda: backends.Documents(*empty_plan(*sizes)[:2], *offsets, None), window, lambda: empty_plan(*sizes)[2]
+            lambda: Documents(*empty_plan(*sizes)[:2], *offsets, None), window, lambda: empty_plan(*sizes)[2]
         )
     positions = torch.arange(150).repeat(2, 1)
     until = torch.where(positions % 70 == 3, 0, 150)
@@ -64,15 +59,15 @@ def interpret():
         lambda: empty_slots(2, 300, 150, 150, torch.device("cpu")),
     )
 
-    backends.choose = lambda query: Portable
-    plan_tree = backends.plan_tree
+    table.choose_forward, table.choose_backward = map(give_cpu_tensors_to, (portable.forward, portable.backward))
+    plan_tree = trees.plan_tree
 
     def plan_tree_with_reach(*arguments):
         queries, keys, slots = plan_tree(*arguments)
         planner.write_reach(keys, slots)
         return queries, keys, slots
 
-    backends.plan_tree = plan_tree_with_reach
+    trees.plan_tree = plan_tree_with_reach
     assert_accurate(make_case([20, 250, 9], parents=[-1, 0, 0], heads=1, head_size=16, dtype=torch.float16))
     # The interpreter is wrong in bf16.
     assert_accurate(make_case([1, 0, 17, 70, 33], heads=4, key_heads=2, head_size=32, dtype=torch.float16, tail=3))
@@ -105,7 +100,7 @@ def compile_kernels(architecture):
     triton.runtime.driver.set_active(NoDevice(architecture))
     triton.JITFunction.run = compile_only
     queries, keys, slots = empty_plan(1, 16, 16, torch.device("cpu"))
-    planner.plan(backends.Documents(queries, keys, *torch.tensor([[0, 16]] * 2), None), (0, 0), slots)
+    planner.plan(Documents(queries, keys, *torch.tensor([[0, 16]] * 2), None), (0, 0), slots)
     planner.write_reach(keys, slots)
     expected = {"plan_kernel", "reach_kernel", "forward_kernel", "delta_kernel", "one_pass_kernel", "backward_kernel"}
 
@@ -114,17 +109,17 @@ def compile_kernels(architecture):
     for element_bytes, size, cuts in [*rows, (2, 128, "branches")]:
         dtype = torch.bfloat16 if element_bytes == 2 else torch.float32
         query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (4, 1))
-        problem = Problem(query, key, key, Plan(queries, keys, slots, cuts), 1.0, 0.0, None, 0.0, None)
+        arguments = Arguments(query, key, key, None, None, queries, keys, slots, cuts, 1.0, 0.0, 0.0)
         out, lse = empty_outputs(query, key)
-        variant = variant_of(problem, architecture)
-        tensors = out, lse, out, None, empty_gradients(query, key, key, lse)
-        portable.forward(problem, variant, out, lse, only_irregular=False)
-        portable.backward(problem, variant, *tensors, only_irregular=False)
+        variant = variant_for(check(arguments), architecture, tf32=False)
+        tensors = Upstream(out, None, out, lse), empty_gradients(arguments, lse)
+        portable.forward(arguments, variant, out, lse, only_irregular=False)
+        portable.backward(arguments, variant, *tensors, only_irregular=False)
         if architecture == 90 and is_tested_triton():
             from packattn.triton_kernels.hopper import launch
 
             launch.processors = lambda device: 1
-            launch.backward(problem, variant, *tensors)
+            launch.backward(arguments, variant, *tensors)
             assert "HGMMA" in compiled.pop("hopper_backward_kernel").asm["sass"]
     assert set(compiled) == expected
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from packattn.problem import Gradients, Problem, strides
+from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, grid_size, load_slot, slots_over
 from packattn.triton_kernels.tiles import Rows, View, load_tile, query_rows, row_offsets, store_tile, zeros
@@ -73,22 +73,20 @@ def _dense(data: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, SIZE: tl.con
 
 
 def prepare(
-    problem: Problem,
+    arguments: Arguments,
     variant: Variant,
-    out: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
+    upstream: Upstream,
     gradients: Gradients,
     counters: Tensor | None,
     short: int,
 ) -> None:
     """Prepare the irregular documents, and those longer than `short`. `out` must be contiguous."""
-    plan = problem.plan
+    out, grad_out, grad_lse = upstream.out, upstream.grad_out, upstream.grad_lse
     delta_kernel.launch(
         out.get_device(),
         (variant, out.dtype, short, grad_lse is None, counters is None),
-        grid_size(plan.slots, variant.heads),
-        (out, grad_out, grad_lse, plan.queries, plan.slots, gradients.delta, gradients.query, counters),
+        grid_size(arguments.slots, variant.heads),
+        (out, grad_out, grad_lse, arguments.queries, arguments.slots, gradients.delta, gradients.query, counters),
         (*strides(grad_out), out.shape[-3], 0 if counters is None else counters.numel(), variant, short),
         OPTIONS,
     )

@@ -1,11 +1,11 @@
 """What an attention kernel is compiled for. Nothing here depends on a length."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from triton import next_power_of_2
 
-from packattn.plan import Cuts
+from packattn.attention.checks import Signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Variant:
     value_size: int
     softcap: bool
     dropout: bool
-    cuts: Cuts
+    cuts: str
     tf32: bool
     architecture: int
     """The compute capability without its dot: 80 for an A100, and 90 for Hopper."""
@@ -58,3 +58,22 @@ class Variant:
     @cached_property
     def precision(self) -> str:
         return "ieee" if self.element_bytes == 4 and not self.tf32 else "tf32"
+
+
+_one_of_each = cache(Variant)
+
+
+def variant_for(signature: Signature, architecture: int, tf32: bool) -> Variant:
+    options = signature.options
+    return _one_of_each(
+        element_bytes=signature.dtype.itemsize,
+        heads=signature.heads,
+        key_heads=signature.key_heads,
+        head_size=signature.head_size,
+        value_size=signature.value_size,
+        softcap=options.softcap,
+        dropout=options.dropout,
+        cuts="branches" if options.branches else "holes" if options.holes else "",
+        tf32=tf32,
+        architecture=architecture,
+    )

@@ -1,4 +1,4 @@
-// Finds the documents in a mask of intervals. python/packattn/intervals.py does the same for other devices, in dozens
+// Finds the documents in a mask of intervals. plan/intervals.py in Python does the same for other devices, in dozens
 // of torch calls that would cost the CPU more than a small model's attention on a short text.
 #include <algorithm>
 #include <stdexcept>

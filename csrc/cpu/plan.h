@@ -1,4 +1,4 @@
-// The CPU planner. python/packattn/plan.py describes what it writes.
+// The CPU planner. python/packattn/plan/format.py describes what it writes.
 #pragma once
 
 #include <vector>

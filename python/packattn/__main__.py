@@ -9,9 +9,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from packattn import _C, backends, varlen_attention
-from packattn.backends import machine
-from packattn.checks import MAX_HEAD_SIZE
+from packattn import _C, varlen_attention
+from packattn.attention import table
+from packattn.attention.arguments import Options
+from packattn.attention.checks import MAX_HEAD_SIZE, Signature
+from packattn.core import machine
 
 LENGTHS = (1, 0, 37, 150)
 # The relative L2 error that the self-check allows: some tens of roundings in fp32 and fp64, and two in 16 bits.
@@ -27,11 +29,22 @@ def versions() -> str:
 
 
 def devices() -> dict[str, str]:
-    found = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
+    threads, capability = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    found = {"cpu": f"{platform.machine()}, {threads} threads, torch's CPU capability is {capability}"}
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         found[f"cuda:{index}"] = f"{gpu.name}, sm_{gpu.major}{gpu.minor}"
     return found
+
+
+def describe(query: Tensor, value: Tensor) -> str:
+    """Which kernels a call with no options gets, and why it gets no faster ones."""
+    shape = query.shape[-2], value.shape[-2], query.shape[-1], value.shape[-1]
+    signature = Signature(query.device, query.dtype, *shape, Options())
+    forward, backward = table.choose_forward(signature), table.choose_backward(signature)
+    if forward.name == "C++":
+        return f"C++, built for {machine.instruction_set(query.dtype).name}"
+    return str(forward) if str(forward) == str(backward) else f"forward: {forward}; backward: {backward}"
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -55,7 +68,7 @@ def self_check(query: Tensor, key: Tensor, value: Tensor) -> float:
 def report(device: str, dtype: torch.dtype, head_size: int) -> bool:
     """Print one dtype's kernel and self-check, and return whether it passed."""
     query, key, value = (torch.randn(sum(LENGTHS), heads, head_size).to(device, dtype) for heads in (4, 2, 2))
-    print(f"  {str(dtype).removeprefix('torch.'):9} {backends.choose(query).describe(query, value)}", flush=True)
+    print(f"  {str(dtype).removeprefix('torch.'):9} {describe(query, value)}", flush=True)
     error = self_check(query, key, value)
     passed = error <= LIMITS[dtype]
     print(f"  {'':9} self-check {'passed' if passed else 'FAILED'}: error {error:.1e}, limit {LIMITS[dtype]:.1e}")

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packattn.checks import INDEX_DTYPES
+from packattn.compat.torch import assert_async
+from packattn.core.checks import INDEX_DTYPES
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ def _locate(cu_seqlens: Tensor, tokens: int) -> Tensor:
         raise ValueError(f"packattn: tokens must not be negative, got {tokens}")
     lengths = cu_seqlens.diff(append=cu_seqlens.new_full((1,), tokens, dtype=torch.int64))
     valid = (cu_seqlens[0] == 0) & (lengths.min() >= 0)
-    torch._assert_async(valid, "packattn: cu_seqlens must start at 0, never fall, and end at or before tokens")
+    assert_async(valid, "packattn: cu_seqlens must start at 0, never fall, and end at or before tokens")
     return torch.repeat_interleave(lengths, output_size=tokens)
 
 
@@ -76,7 +77,7 @@ def _offsets(starts: Tensor, end: Tensor | int, max_documents: int | None) -> Te
     starts[..., :1].fill_(True)
     numbers = torch.arange(max_documents + 1, device=starts.device)
     offsets = torch.searchsorted(starts.flatten().cumsum(0), numbers, right=True, out_int32=True)
-    torch._assert_async(offsets[-1] >= end, "packattn: there are more documents than max_documents")
+    assert_async(offsets[-1] >= end, "packattn: there are more documents than max_documents")
     return offsets.clamp_(max=end)
 
 

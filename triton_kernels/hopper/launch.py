@@ -7,7 +7,8 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from packattn.problem import Gradients, Problem, strides
+from packattn.attention import arguments as records
+from packattn.attention.arguments import Gradients, Upstream, strides
 from packattn.triton_kernels import delta as delta_pass
 from packattn.triton_kernels.compat.gluon import SCHEDULING, UncheckedDescriptor
 from packattn.triton_kernels.compat.launcher import cached_kernel
@@ -154,42 +155,36 @@ def _batch_tokens(tensor: Tensor) -> int:
     return batch and batch // token
 
 
-def backward(
-    problem: Problem,
-    variant: Variant,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    gradients: Gradients,
-) -> None:
+def backward(arguments: records.Arguments, variant: Variant, upstream: Upstream, gradients: Gradients) -> None:
     """Prepare delta for every document that needs it, and find the gradients of all but those with holes."""
-    query, key, value, plan = problem[:4]
+    query, key, value = arguments.query, arguments.key, arguments.value
+    grad_out, grad_lse, out, lse = upstream
     device, tile = out.get_device(), TILE.value
     config = configure(variant)
-    batch, query_tokens, _ = plan.queries.shape
-    key_tokens = plan.keys.shape[1]
+    batch, query_tokens, _ = arguments.queries.shape
+    key_tokens = arguments.keys.shape[1]
+    plan = arguments.queries, arguments.keys, arguments.slots
     tiles = (batch * query_tokens // config.tokens + batch * key_tokens // config.keys + 1) * config.packs
     counters, partials = (
-        plan.slots.new_empty(1 + tiles),
+        arguments.slots.new_empty(1 + tiles),
         lse.new_empty(tiles * config.panels * PARTIAL_BOX[0], PARTIAL_BOX[1]),
     )
-    delta_pass.prepare(problem, variant, out, grad_out, grad_lse, gradients, counters, config.short)
+    delta_pass.prepare(arguments, variant, upstream, gradients, counters, config.short)
     if config.halves == 1:
-        portable.backward_short(problem, variant, lse, grad_out, grad_lse, gradients)
+        portable.backward_short(arguments, variant, upstream, gradients)
     query_box, key_box = [1, 1, config.tokens, config.pack, config.size], [1, 1, tile, 1, config.size]
     hopper_backward_kernel.launch(
         device,
-        (config, out.dtype, problem.sinks is None, grad_lse is None),
+        (config, out.dtype, arguments.sinks is None, grad_lse is None),
         processors(device),
-        (*plan[:3], problem.sinks, lse, grad_lse, gradients.delta, counters, partials),
+        (*plan, arguments.sinks, lse, grad_lse, gradients.delta, counters, partials),
         (
             *[_clipped(tensor, query_box) for tensor in (query, grad_out)],
             *[_clipped(tensor, key_box) for tensor in (key, value, gradients.key, gradients.value)],
             _clipped(gradients.query, [*query_box[:4], tile]),
             UncheckedDescriptor(partials, list(partials.shape), [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT),
             *(map(_batch_tokens, (query, grad_out, key, value)) if batch > 1 else (0, 0, 0, 0)),
-            *(query_tokens, key_tokens, float(problem.scale), float(problem.softcap), config),
+            *(query_tokens, key_tokens, arguments.score_scale, float(arguments.softcap), config),
         ),
         OPTIONS,
     )

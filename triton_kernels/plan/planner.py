@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from packattn.intervals import Documents
+from packattn.plan import Documents
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.plan.slots import (
     CLASSES,

@@ -1,4 +1,4 @@
-"""Reads the plan, whose format packattn.plan describes."""
+"""Reads the plan, whose format packattn.plan.format describes."""
 
 from typing import NamedTuple
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from packattn import ulysses
+from packattn.distributed import ulysses
 from packattn.hf import documents, limits
 from packattn.hf.mask import PackattnMask, read_mask, read_tree
 from packattn.hf.opaque import Opaque

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packattn.autograd import is_plain_tensor
-from packattn.checks import INDEX_DTYPES
+from packattn.compat.torch import is_plain_tensor
+from packattn.core.checks import INDEX_DTYPES
 
 
 class Marks(NamedTuple):

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packattn.distributed.ulysses import Group, process_group, split_tokens
 from packattn.hf.batches import IGNORED_LABEL, pad_packed
 from packattn.hf.opaque import Opaque
 from packattn.hf.tree import TreeMask
-from packattn.ulysses import Group, process_group, split_tokens
 
 
 class SplitMask(Opaque):

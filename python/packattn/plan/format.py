@@ -11,7 +11,7 @@ a class. Class 0 holds the irregular documents. The last class holds those of up
 doubles that bound, so long documents come first.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ HEADER_ROWS = CLASSES // SLOT_WORDS
 # Positions are 32-bit, with room to add a window to one.
 MAX_TOKENS = 2**29
 
-Cuts = Literal["", "branches", "holes"]
+CUTS = ("", "branches", "holes")
 
 
 class Plan(NamedTuple):
@@ -38,8 +38,19 @@ class Plan(NamedTuple):
     """int32 rows. The first `HEADER_ROWS` hold where each class ends. Each slot then holds its document's query span,
     key span, batch row, first slot, number of slots and, for trees on a GPU, its *reach*: the latest end of
     its own keys' spans. Rows past the end of the last class are unwritten."""
-    cuts: Cuts
+    cuts: str
     """What may make a document irregular: nothing, the branches of a tree, or any `until`, such as that of holes."""
+
+
+class Documents(NamedTuple):
+    """What a planner lists the slots from: a plan's spans, and its documents as `[B, documents + 1]` offsets."""
+
+    queries: Tensor
+    keys: Tensor
+    query_offsets: Tensor
+    key_offsets: Tensor
+    irregular: Tensor | None
+    """`[B, documents]` flags, or None if all are regular."""
 
 
 class Document(NamedTuple):
@@ -69,10 +80,10 @@ def empty_intervals_plan(first: Tensor, key_tokens: int) -> tuple[Tensor, Tensor
     return slots.new_empty(batch, query_tokens, 2), slots.new_empty(batch, key_tokens, 2), slots
 
 
-def read_documents(plan: Plan) -> list[Document]:
+def read_documents(slots: Tensor) -> list[Document]:
     """Copy the documents to the host, which waits for the device."""
-    rows = plan.slots.tolist()
-    slots = rows[HEADER_ROWS : HEADER_ROWS + rows[HEADER_ROWS - 1][-1]]
+    rows = slots.tolist()
+    used = rows[HEADER_ROWS : HEADER_ROWS + rows[HEADER_ROWS - 1][-1]]
     return [
-        Document(slot[4], slice(*slot[0:2]), slice(*slot[2:4])) for index, slot in enumerate(slots) if slot[5] == index
+        Document(slot[4], slice(*slot[0:2]), slice(*slot[2:4])) for index, slot in enumerate(used) if slot[5] == index
     ]

@@ -8,13 +8,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packattn.intervals import Documents
+from packattn.compat.torch import assert_async
 from packattn.packing import offsets_to_segment_ids
+from packattn.plan import cpu, planners
+from packattn.plan.format import Documents
 
 ORDER = (
     "packattn: parents must list trees in depth-first order: each entry is -1, the segment before it, "
     "or an ancestor of that segment"
 )
+
+
+def plan_tree(
+    cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    planner, home = planners.for_device(device)
+    offsets = planner.take_offsets("cu_seqlens", cu_seqlens, tokens, home)
+    documents = find_trees(offsets, planner.take("parents", find_subtree_ends(parents), home), tokens, window)
+    slots = planners.list_slots(documents)
+    if planner is not cpu:
+        planner.write_reach(documents.keys, slots)
+    return documents.queries.to(device), documents.keys.to(device), slots.to(device)
 
 
 def find_subtree_ends(parents: Tensor) -> Tensor:
@@ -33,7 +47,7 @@ def find_subtree_ends(parents: Tensor) -> Tensor:
     ordered = (followers == count) & (parents < own).all()
     if ordered.is_cpu and not ordered:
         raise ValueError(ORDER)
-    torch._assert_async(ordered, ORDER)
+    assert_async(ordered, ORDER)
     return ends
 
 

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 import torch.compiler.config
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy, RuntimeSchemaInfo
 
-# Where each argument and result has its heads, counted from the end. Any other is replicated.
-HEADS = {"query": -2, "key": -2, "value": -2, "out": -2, "grad_out": -2, "lse": -2, "grad_lse": -2, "sinks": -1}
+from packattn.attention.arguments import HEADS, Arguments, Upstream
+from packattn.compat.distributed import Layouts, broadcast, register_sharding
 
 
 def _sharded_dimensions(query: Any, key: Any, value: Any) -> list[bool]:
@@ -37,40 +34,42 @@ def _placements(name: str, dimensions: int, sharded: Sequence[bool]) -> tuple[Pl
     return tuple(by_head if is_sharded else Replicate() for is_sharded in sharded)
 
 
-def place(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, seed: Tensor | None, *rest: Any
-) -> list[Any]:
-    """`attend`'s inputs as its rule wants them, so that the backward need not move them again.
+def place(arguments: Arguments) -> list[Any]:
+    """`attend`'s arguments as its rule wants them, so that the backward need not move them again.
 
     Plain sinks and plans are taken to be the same on every rank.
     """
+    query, key, value = arguments.query, arguments.key, arguments.value
     if not (isinstance(query, DTensor) and isinstance(key, DTensor) and isinstance(value, DTensor)):
         if isinstance(query, DTensor) or isinstance(key, DTensor) or isinstance(value, DTensor):
             raise TypeError("packattn: if one of query, key and value is a DTensor, all three must be")
-        return [query, key, value, _own_sinks(sinks), seed, *rest]
+        return [_own_part(name, each) for name, each in zip(Arguments._fields, arguments, strict=True)]
     mesh = query.device_mesh
-    for name, tensor in (("key", key), ("value", value), ("sinks", sinks)):
-        if isinstance(tensor, DTensor) and tensor.device_mesh != mesh:
+    for name, each in zip(Arguments._fields, arguments, strict=True):
+        if isinstance(each, DTensor) and each.device_mesh != mesh:
             raise ValueError(f"packattn: {name} must be on query's device mesh")
     sharded = _sharded_dimensions(query, key, value)
 
     def lift(name: str, tensor: Any) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
+        if name == "seed":
+            tensor = _own_seed(tensor, query, sharded)
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
         placements = _placements(name, tensor.dim(), sharded)
         return tensor if tensor.placements == placements else tensor.redistribute(mesh, placements)
 
-    inputs = [lift("query", query), lift("key", key), lift("value", value), lift("sinks", sinks)]
-    return inputs + [lift("", each) for each in (None if seed is None else _own_seed(seed, query, sharded), *rest)]
+    return [lift(name, each) for name, each in zip(Arguments._fields, arguments, strict=True)]
 
 
-def _own_sinks(sinks: Any) -> Tensor:
-    """transformers' tensor parallelism hands attention plain tensors of a rank's own heads, but sinks as they lie."""
-    if any(placement.is_partial() for placement in sinks.placements):
-        raise ValueError("packattn: sinks cannot be Partial beside a plain query")
-    return sinks.to_local()
+def _own_part(name: str, value: Any) -> Any:
+    """transformers' tensor parallelism hands attention plain tensors of a rank's own heads, but sinks as a DTensor."""
+    if not isinstance(value, DTensor):
+        return value
+    if any(placement.is_partial() for placement in value.placements):
+        raise ValueError(f"packattn: {name} cannot be Partial beside a plain query")
+    return value.to_local()
 
 
 def _own_seed(seed: Tensor, query: DTensor, sharded: Sequence[bool]) -> Tensor:
@@ -81,35 +80,26 @@ def _own_seed(seed: Tensor, query: DTensor, sharded: Sequence[bool]) -> Tensor:
             heads //= mesh.size(index)
             seed = seed + mesh.get_local_rank(index) * heads
         elif mesh.size(index) > 1:
-            seed = collectives.wait_tensor(collectives.broadcast(seed, 0, (mesh, index)))
+            seed = broadcast(seed, mesh, index)
     return seed
 
 
-def _strategy(call: OpSchema) -> OpStrategy:
-    """One choice, which follows the inputs. Among several, DTensor might shard the backward unlike the forward."""
-    names = [argument.name for argument in call.op._schema.arguments]
-    specs = {
-        name: argument.strategies[0].output_spec
-        for name, argument in zip(names, call.args_schema, strict=True)
-        if isinstance(argument, OpStrategy)
-    }
-    query = specs["query"]
-    sharded = _sharded_dimensions(query, specs["key"], specs["value"])
-
-    def spec(name: str, dimensions: int) -> DTensorSpec:
-        return DTensorSpec(query.mesh, _placements(name, dimensions, sharded))
-
-    if call.op is torch.ops.packattn.attend.default:
-        outputs = [spec("out", query.ndim), spec("lse", query.ndim - 1)]
+def _rule(given: dict[str, Any]) -> tuple[Layouts, Layouts]:
+    """The placements of either op's results and arguments, which follow those of `query`, `key` and `value`."""
+    dimensions, sharded = given["query"].ndim, _sharded_dimensions(given["query"], given["key"], given["value"])
+    if "grad_out" in given:
+        # Without sinks, their gradient is an empty tensor that has no heads.
+        results = {"query": dimensions, "key": dimensions, "value": dimensions, "sinks" if "sinks" in given else "": 1}
     else:
-        outputs = [spec(name, query.ndim) for name in ("query", "key", "value")]
-        outputs.append(spec("sinks" if "sinks" in specs else "", 1))
-    return OpStrategy([OpSpec(tuple(outputs), [spec(name, given.ndim) for name, given in specs.items()])])
+        results = {"out": dimensions, "lse": dimensions - 1}
+    return (
+        [_placements(name, count, sharded) for name, count in results.items()],
+        [_placements(name, tensor.ndim, sharded) for name, tensor in given.items()],
+    )
 
 
-for _op in (torch.ops.packattn.attend.default, torch.ops.packattn.attend_backward.default):
-    # Every argument joins the cache's key, since it matters which of the optional tensors are None.
-    DTensor._op_dispatcher.sharding_propagator.register_op_strategy(_op, _strategy, RuntimeSchemaInfo(0))
+register_sharding(torch.ops.packattn.attend.default, Arguments._fields, _rule)
+register_sharding(torch.ops.packattn.attend_backward.default, Upstream._fields + Arguments._fields, _rule)
 
 # A compiled graph holds its rank's offset into the heads, and newer versions of torch share their cache between ranks
 # whose devices have one name. Dynamo comes through here before that cache is asked.

@@ -1,24 +1,23 @@
 """Finds the documents in a mask given as one interval of keys a query, at fixed shapes and with no host sync."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packattn.compat.torch import assert_async
+from packattn.plan import cpu, planners
+from packattn.plan.format import Documents
 
-class Documents(NamedTuple):
-    """A plan's spans, and its documents as offsets. Each query brings two documents, most of them empty."""
 
-    queries: Tensor
-    keys: Tensor
-    query_offsets: Tensor
-    key_offsets: Tensor
-    irregular: Tensor | None
+def plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    if first.is_cpu:
+        return cpu.plan_intervals(first, last, until, key_tokens)
+    documents = find_documents(first, last, until, key_tokens)
+    return documents.queries, documents.keys, planners.list_slots(documents)
 
 
 def find_documents(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Documents:
-    """Split each row wherever the queries on the two sides share no key."""
+    """Split each row wherever the queries on the two sides share no key. Each query brings two documents."""
     batch, query_tokens = first.shape
     first, last = first.long().clamp(0, key_tokens), last.long().clamp(0, key_tokens)
     key_positions = torch.arange(key_tokens, device=first.device).repeat(batch, 1)
@@ -44,7 +43,7 @@ def find_documents(first: Tensor, last: Tensor, until: Tensor | None, key_tokens
     uneven = torch.where(blind, low < high, (first != low) | (last != high))
     irregular = None
     if until is None:
-        torch._assert_async(~uneven.any(), "packattn: without until, first and last must rise within a document")
+        assert_async(~uneven.any(), "packattn: without until, first and last must rise within a document")
     else:
         cut = (until < seen_to) & (seen_from < seen_to)
         irregular = _any_between(uneven, query_offsets) | _any_between(cut, key_offsets)

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packattn import api, checks
-from packattn.plan import Plan
+from packattn.attention import checks
+from packattn.attention.arguments import make_arguments
+from packattn.core.checks import is_dtensor
+from packattn.plan import Plan, plan_pack
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -52,16 +54,9 @@ def gather_tokens(tensor: Tensor, tokens: int, group: Group = None, dim: int = 0
     length = tensor.shape[dim]
     if (tokens + group.size() - 1) // group.size() != length:
         raise ValueError(f"packattn: tokens={tokens} does not split into {group.size()} runs of {length} along dim")
-    whole = _collect("all_gather_into_tensor", tensor.movedim(dim, 0), group.size(), group.group_name)
-    return whole[:tokens].movedim(0, dim)
+    from packattn.compat.distributed import all_gather
 
-
-def _collect(name: str, tensor: Tensor, *arguments: Any) -> Tensor:
-    """A functional collective, waited for at once: its lazy wrapper would keep attention off the plain path."""
-    # The import also registers the collectives' gradients.
-    from torch.distributed._functional_collectives import wait_tensor
-
-    return wait_tensor(getattr(torch.ops._c10d_functional, name)(tensor.contiguous(), *arguments))
+    return all_gather(tensor.movedim(dim, 0), group)[:tokens].movedim(0, dim)
 
 
 class Deal(NamedTuple):
@@ -122,8 +117,9 @@ def _resize_groups(tensor: Tensor, groups: int, heads: int) -> Tensor:
 
 
 def _all_to_all(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    ones = [1] * group.size()
-    return _collect("all_to_all_single", tensor, ones, ones, group.group_name)
+    from packattn.compat.distributed import all_to_all
+
+    return all_to_all(tensor, group)
 
 
 def _to_heads(dealt: Sequence[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
@@ -154,11 +150,11 @@ def attend(
 ) -> list[Tensor]:
     """`api.attend` on this rank's tokens, under the whole pack's plan. Returns the output, and `lse` if asked."""
     for name, tensor in (("query", query), ("key", key), ("value", value), ("sinks", sinks)):
-        if api.is_dtensor(tensor):
+        if is_dtensor(tensor):
             raise TypeError(f"packattn: {name} must be a plain tensor in a split pack. varlen_attention takes DTensors")
-    query, key, value, seed = api.prepare(query, key, value, sinks, dropout_p)
-    checks.check_tensors(query, key, value, plan.slots)
-    checks.check_options(query, scale, softcap, sinks, dropout_p, seed)
+    arguments = make_arguments(query, key, value, plan, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
+    checks.check_without_plan(arguments)
+    query, key, value, seed = arguments.query, arguments.key, arguments.value, arguments.seed
     deal = Deal.best(group.size(), query.shape[2], key.shape[2])
     dealt = [deal.deal_queries(query), deal.deal_keys(key), deal.deal_keys(value)]
     if query.shape[1] == key.shape[1]:
@@ -170,7 +166,8 @@ def attend(
     if seed is not None:
         # Dropout adds a head's index to the seed.
         seed = seed + group.rank() * query.shape[0] * query.shape[2]
-    out, lse = torch.ops.packattn.attend.default(query, key, value, sinks, seed, *plan, scale, softcap, dropout_p)
+    arguments = arguments._replace(query=query, key=key, value=value, sinks=sinks, seed=seed)
+    out, lse = torch.ops.packattn.attend.default(*arguments)
     results = [_to_tokens(out, deal, group)]
     if return_lse:
         results.append(_to_tokens(lse.mT[..., None], deal, group)[..., 0].mT.contiguous())
@@ -200,9 +197,8 @@ def ulysses_attention(
     that of any other parameter. Any numbers of heads will do.
     """
     group = process_group(group)
-    checks.check_packed(query, key, value, cu_seqlens)
-    checks.check_window(window_size)
+    checks.check_packed(query, key, value)
     tokens = query.shape[0] * group.size(), key.shape[0] * group.size()
-    plan = Plan(*api.plan_pack(cu_seqlens, cu_seqlens_k, parents, tokens, causal, window_size, query.device))
+    plan = plan_pack(cu_seqlens, cu_seqlens_k, parents, tokens, causal, window_size, query.device)
     results = attend(query[None], key[None], value[None], plan, group, scale, softcap, sinks, dropout_p, return_lse)
     return (results[0].squeeze(0), results[1].squeeze(0)) if return_lse else results[0].squeeze(0)

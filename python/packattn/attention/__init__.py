@@ -1,0 +1,1 @@
+"""The op `attend`: softmax attention under a plan, with its backward."""

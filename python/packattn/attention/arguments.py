@@ -1,0 +1,150 @@
+"""The records in which attention's arguments, results and gradients travel, and what each option must be."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from packattn.core.checks import DTYPES, check_like
+from packattn.core.operator import autocast
+from packattn.plan import Plan
+
+
+class Arguments(NamedTuple):
+    """The arguments of the op `attend`, whose schema is made from these fields. A new one comes last, with a default.
+
+    Tensors are `[B, T, H, D]`, or `[T, H, D]` when there is one row.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    sinks: Tensor | None
+    seed: Tensor | None
+    """Dropout's, as one int64."""
+    queries: Tensor
+    """This field and the next three are the `Plan`."""
+    keys: Tensor
+    slots: Tensor
+    cuts: str
+    scale: float | None
+    softcap: float
+    dropout_p: float
+
+    @property
+    def score_scale(self) -> float:
+        """`scale`, or its default."""
+        return self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+
+class Upstream(NamedTuple):
+    """What the backward takes besides the arguments."""
+
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
+
+
+class Gradients(NamedTuple):
+    """What a backward kernel writes."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    delta: Tensor
+    """Shaped like `lse`: each row's sum of `P * dP` (0 if it sees no key), less the gradient of its `lse`."""
+
+
+# Where each tensor that has heads has them, counted from its last dimension.
+HEADS = {"query": -2, "key": -2, "value": -2, "sinks": -1, "out": -2, "grad_out": -2, "lse": -2, "grad_lse": -2}
+
+
+class Options(NamedTuple):
+    """What a call asks of a kernel. Each kernel in `table.py` lists those that it has."""
+
+    softcap: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    branches: bool = False
+    holes: bool = False
+    scale_not_positive: bool = False
+
+
+def make_arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    plan: Plan,
+    *,
+    sinks: Tensor | None,
+    scale: float | None,
+    softcap: float,
+    dropout_p: float,
+    **later: Any,
+) -> Arguments:
+    """Apply autocast, draw dropout's seed, and fill the record. `later` names any of the fields that have defaults."""
+    query, key, value = autocast(query, key, value)
+    # Drawn outside the op: the compiler would merge two equal calls that each drew their own.
+    seed = torch.randint(2**63 - 1, (), device=query.device) if dropout_p > 0 else None
+    return Arguments(query, key, value, sinks, seed, *plan, scale, softcap, dropout_p, **later)
+
+
+def check_options(arguments: Arguments) -> Options:
+    """Check all but `query`, `key`, `value` and the plan, and say which options are on."""
+    query, sinks, cuts = arguments.query, arguments.sinks, arguments.cuts
+    scale, softcap, dropout_p = arguments.scale, arguments.softcap, arguments.dropout_p
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise ValueError(f"packattn: scale must be finite, got {scale}")
+    if not 0 <= softcap < math.inf:
+        raise ValueError(f"packattn: softcap must be 0 (off) or positive and finite, got {softcap}")
+    if sinks is not None:
+        check_like("sinks", sinks, (query.shape[-2],), DTYPES, query.device)
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"packattn: dropout_p must be at least 0 and less than 1, got {dropout_p}")
+    if dropout_p > 0:
+        check_like("seed", arguments.seed, (), (torch.int64,), query.device)
+    return Options(
+        softcap=softcap > 0,
+        sinks=sinks is not None,
+        dropout=dropout_p > 0,
+        branches=cuts == "branches",
+        holes=cuts == "holes",
+        scale_not_positive=scale is not None and scale <= 0,
+    )
+
+
+def for_kernels(arguments: Arguments) -> Arguments:
+    """Arguments as kernels take them: a contiguous plan, a seed only under dropout, and sinks in `lse`'s dtype."""
+    query, sinks = arguments.query, arguments.sinks
+    return arguments._replace(
+        seed=arguments.seed if arguments.dropout_p else None,
+        sinks=None if sinks is None else sinks.to(lse_dtype(query)).contiguous(),
+        queries=arguments.queries.contiguous(),
+        keys=arguments.keys.contiguous(),
+        slots=arguments.slots.contiguous(),
+    )
+
+
+def lse_dtype(query: Tensor) -> torch.dtype:
+    return torch.float64 if query.dtype == torch.float64 else torch.float32
+
+
+def strides(tensor: Tensor) -> tuple[int, int, int]:
+    """The batch, token and head strides. One row's batch stride is 0, whatever its length."""
+    stride = tensor.stride()
+    return stride[0] if len(stride) == 4 and tensor.shape[0] > 1 else 0, stride[-3], stride[-2]
+
+
+# torch parses sizes faster as arguments than as a tuple.
+
+
+def empty_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    *batch, tokens, heads, _ = query.shape
+    out = query.new_empty(*batch, tokens, heads, value.shape[-1])
+    return out, query.new_empty(*batch, heads, tokens, dtype=lse_dtype(query))
+
+
+def empty_gradients(arguments: Arguments, lse: Tensor) -> Gradients:
+    return Gradients(*[each.new_empty(*each.shape) for each in (arguments.query, arguments.key, arguments.value, lse)])

@@ -1,0 +1,68 @@
+"""The table of attention's kernels, fastest first.
+
+A forward kernel is launched as `launch(arguments, out, lse)`, and a backward one as `launch(arguments, upstream,
+gradients)`. Each writes every element of the contiguous tensors that it is given to fill.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from packattn.attention import cpu, reference
+from packattn.attention.checks import Signature
+from packattn.core import machine
+from packattn.core.checks import DTYPES
+from packattn.core.table import Choice, Kernel, choose
+
+HALF = (torch.bfloat16, torch.float16)
+HALF_AND_SINGLE = (*HALF, torch.float32)
+
+# The tuned GPU kernels leave documents with holes to the portable ones, which they launch themselves.
+TUNED = ("softcap", "sinks", "branches", "holes")
+GENERAL = (*TUNED, "dropout", "scale_not_positive")
+
+
+def _gpu(name: str) -> Callable[[Signature], Any]:
+    """A function of `gpu.py`, which is imported on first use because it needs Triton."""
+
+    def call(signature: Signature) -> Any:
+        machine.start_gpu(signature.device)
+        return getattr(importlib.import_module("packattn.attention.gpu"), name)(signature)
+
+    return call
+
+
+FORWARD: tuple[Kernel, ...] = (
+    Kernel("C++", lambda _: cpu.forward, ["cpu"], HALF_AND_SINGLE, GENERAL),
+    # The CUDA kernels take each row's maximum before they scale it, so their scale must be positive.
+    Kernel("CUDA wgmma", _gpu("load_wgmma_forward"), ["cuda"], HALF, TUNED, _gpu("why_not_wgmma_forward")),
+    Kernel("CUDA mma.sync", _gpu("load_mma_forward"), ["cuda"], HALF, TUNED, _gpu("why_not_mma_forward")),
+    Kernel("portable Triton", _gpu("load_portable_forward"), ["cuda"], HALF_AND_SINGLE, GENERAL),
+    Kernel("PyTorch reference", lambda _: reference.forward, None, DTYPES, GENERAL),
+)
+BACKWARD: tuple[Kernel, ...] = (
+    Kernel("C++", lambda _: cpu.backward, ["cpu"], HALF_AND_SINGLE, GENERAL),
+    Kernel(
+        "Gluon wgmma",
+        _gpu("load_gluon_backward"),
+        ["cuda"],
+        HALF,
+        (*TUNED, "scale_not_positive"),
+        _gpu("why_not_gluon_backward"),
+    ),
+    Kernel("portable Triton", _gpu("load_portable_backward"), ["cuda"], HALF_AND_SINGLE, GENERAL),
+    Kernel("PyTorch reference", lambda _: reference.backward, None, DTYPES, GENERAL),
+)
+
+
+@functools.cache
+def choose_forward(signature: Signature) -> Choice:
+    return choose(FORWARD, signature)
+
+
+@functools.cache
+def choose_backward(signature: Signature) -> Choice:
+    return choose(BACKWARD, signature)

@@ -1,0 +1,107 @@
+"""torch's private names, but for DTensor's."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import DispatchKey, DispatchKeySet, Tensor
+from torch.autograd import forward_ad
+
+from packattn.compat import find
+
+assert_async = find("torch:_assert_async", "a check of values on the device")
+current_device = find("torch._C:_cuda_getDevice", "the quick look at the current GPU", torch.cuda.current_device)
+is_profiling = find("torch.autograd:_profiler_enabled", "the eager backward", lambda: True)
+any_requires_grad = find("torch._C:_any_requires_grad", "skipping autograd for constants", lambda *values: True)
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor may have a tangent."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+# Plain calls
+
+
+def _bits(*keys: DispatchKey) -> int:
+    return functools.reduce(operator.or_, map(DispatchKeySet, keys)).raw_repr()
+
+
+AUTOGRAD_BITS = _bits(DispatchKey.AutogradFunctionality)
+# An ordinary tensor also has the last three keys, for which packattn's ops have no kernel.
+_PLAIN_BITS = AUTOGRAD_BITS | _bits(
+    DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.ADInplaceOrView, DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA
+)
+_count_modes = find("torch._C:_len_torch_dispatch_stack", "the eager backward", lambda: 1)
+_keys_of = find("torch._C:_dispatch_keys", "the eager backward", lambda tensor: DispatchKeySet(DispatchKey.Python))
+
+
+def is_plain(keyset: DispatchKeySet) -> bool:
+    """Whether a call has only autograd and a device ahead: no mode, subclass, fake tensor, tracer or transform."""
+    return keyset.raw_repr() | _PLAIN_BITS == _PLAIN_BITS
+
+
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """As `is_plain`, for code that the dispatcher has not called."""
+    return not torch.compiler.is_compiling() and not _count_modes() and is_plain(_keys_of(tensor))
+
+
+# Autograd inside an op
+
+_BelowAutograd = find("torch._C:_AutoDispatchBelowAutograd", "a call under the compiler, a mode or a subclass")
+_keys_below = find("torch._C:_dispatch_keyset_full_after", "a call under the compiler, a mode or a subclass")
+_is_transforming = find("torch._C:_are_functorch_transforms_active", "torch.func", lambda: False)
+_allow_functions = find("torch._functorch.utils:enable_single_level_autograd_function", "torch.func")
+_set_forward_mode = find("torch.autograd.forward_ad:_set_fwd_grad_enabled", "torch.func")
+
+
+def below_autograd(op: Any, keyset: DispatchKeySet) -> Callable[[tuple[Any, ...]], Any]:
+    """A function that hands an op's arguments on from its autograd kernel to whatever comes next."""
+    keyset &= _keys_below(DispatchKey.AutogradFunctionality)
+    grad_enabled = torch.is_grad_enabled()
+
+    def run(arguments: tuple[Any, ...]) -> Any:
+        with _BelowAutograd():
+            if not _is_transforming():
+                return op.redispatch(keyset, *arguments)
+            # An autograd function's forward turns both modes off, and torch.func's outer transforms need them on.
+            with torch.set_grad_enabled(grad_enabled), _set_forward_mode(True):
+                return op.redispatch(keyset, *arguments)
+
+    return run
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, for an op's autograd kernel.
+
+    The public one is for calls from outside the dispatcher, and would start torch.func's transforms a second time.
+    """
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def apply_in_kernel(*inputs: Any) -> Any:
+        if not _is_transforming():
+            return apply(*inputs)
+        with _allow_functions():
+            return apply(*inputs)
+
+    return apply_in_kernel
+
+
+# Dynamo
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo from compiling a function that runs eagerly, and all that it calls.
+
+    Dynamo compiles whatever Python runs beneath a frame that it gave up on, and would free tensors whose addresses are
+    still in use. The public way to prevent that imports the compiler and slows every call.
+    """
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:
+        return torch.compiler.disable(function)
+    return function

@@ -1,0 +1,27 @@
+"""Checks that several ops make. They read shapes, dtypes and devices only, so they also run on fake tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def is_dtensor(value: Any) -> bool:
+    """Asks without importing DTensor, which is slow and which some builds of torch lack."""
+    return hasattr(value, "device_mesh")
+
+
+def check_like(
+    name: str, tensor: Tensor | None, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    if tensor is None:  # torch's dispatcher lets None stand for any tensor.
+        raise ValueError(f"packattn: {name} must have shape {tuple(shape)}, got None")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"packattn: {name} must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"packattn: {name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"packattn: {name} must be on {device}, got {tensor.device}")

@@ -1,0 +1,52 @@
+"""Registers ops in `torch.ops.packattn`."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+
+from packattn.compat.torch import hide_from_dynamo
+
+_library = torch.library.Library("packattn", "DEF")
+_checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py"))))
+torch.compiler.config.cache_key_tag += f" packattn {_checksum:x}"
+
+
+def implement(name: str, function: Callable[..., Any], dispatch_key: str, with_keyset: bool = False) -> None:
+    _library.impl(name, hide_from_dynamo(function), dispatch_key, with_keyset=with_keyset)
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define and return an inner op, which the compiler keeps whole. `fake` returns unwritten results."""
+    # The compiler may hand an op any strides: what a kernel cannot read is copied, and results are contiguous.
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    op = getattr(torch.ops.packattn, name).default
+    implement(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_vmap(op, functools.partial(_call_for_each_example, op), lib=_library)
+    return op
+
+
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
+    """Define an op that is made of inner ops. `function` takes the call's dispatch keys, and then its arguments."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # A composite comes apart at autograd's key. Inference mode skips that key, and vmap's comes before it, so without
+    # the other two a DTensor or vmap would get the op whole.
+    for dispatch_key in ("CompositeImplicitAutograd", "PythonTLSSnapshot", "FuncTorchBatchedDecomposition"):
+        implement(name, function, dispatch_key, with_keyset=True)
+
+
+def _call_for_each_example(op: Any, info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Any, int]:
+    """vmap's rule. Each example may have its own plan, and gets the same bits as it would alone."""
+    results = [
+        op(*[each.select(dim, index) if isinstance(dim, int) else each for each, dim in zip(inputs, dims, strict=True)])
+        for index in range(info.batch_size)
+    ]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    return tuple(map(torch.stack, zip(*results, strict=True))), 0

@@ -1,0 +1,1 @@
+"""Attention across processes: DTensors that are sharded by head, and packs that are split along their tokens."""

@@ -1,0 +1,37 @@
+"""Launches the Triton planner. Importing this needs Triton."""
+
+import torch
+from torch import Tensor
+
+from packattn.core.machine import on_gpu
+from packattn.plan import cpu
+from packattn.plan.format import Documents
+from packattn.triton_kernels.plan import planner
+
+
+def take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Bring an argument to the GPU without blocking."""
+    if tensor.is_cuda:
+        return tensor.contiguous()
+    with on_gpu(device.index):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"packattn: {name} must be on the GPU in a CUDA graph, which would not see it change")
+    # A pinned copy of its own, so that the caller may change theirs while this one is in flight.
+    pinned = torch.empty_like(tensor, pin_memory=True, memory_format=torch.contiguous_format)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
+
+
+def take_offsets(name: str, offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
+    """The same for offsets. Those on the CPU are checked here, and those on the GPU by the planner."""
+    return take(name, offsets if offsets.is_cuda else cpu.take_offsets(name, offsets, tokens, offsets.device), device)
+
+
+def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) -> None:
+    """Write the slots, and also the spans if there is a window to make them from."""
+    with on_gpu(slots.get_device()):
+        planner.plan(documents, window, slots)
+
+
+def write_reach(keys: Tensor, slots: Tensor) -> None:
+    with on_gpu(slots.get_device()):
+        planner.write_reach(keys, slots)

@@ -1,0 +1,138 @@
+"""The ops `plan`, `plan_tree` and `plan_intervals`, and the functions that return their results as a `Plan`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from packattn import _C
+from packattn.core import library
+from packattn.core.checks import is_dtensor
+from packattn.plan import checks, intervals, offsets, trees
+from packattn.plan.format import MAX_TOKENS, Plan, empty_intervals_plan, empty_plan
+
+Parts = tuple[Tensor, Tensor, Tensor]
+
+
+def plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Plan:
+    """Plan the mask in which query `i` sees key `j` when `first[i] <= j < last[i]` and `i < until[j]`.
+
+    `first` and `last` are `[B, Tq]`, and `until` is `[B, Tk]`. Without `until`, the intervals of a document must not
+    be empty, and neither of their ends may fall from one query to the next.
+    """
+    queries, keys, slots = torch.ops.packattn.plan_intervals.default(first, last, until, key_tokens)
+    return Plan(queries, keys, slots, "" if until is None else "holes")
+
+
+def plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Plan:
+    """Plan one row of prefix trees. A token sees itself and `window` tokens up its path, or all if that is -1."""
+    queries, keys, slots = torch.ops.packattn.plan_tree.default(cu_seqlens, parents, tokens, window, device)
+    return Plan(queries, keys, slots, "branches")
+
+
+def plan_pack(
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    parents: Tensor | None,
+    tokens: tuple[int, int],
+    causal: bool,
+    window_size: Sequence[int],
+    device: torch.device,
+    plain: bool = False,
+) -> Plan:
+    """Plan a pack of so many query and key tokens from `varlen_attention`'s arguments.
+
+    A composite op says whether its call is `plain`, and the planner is then called without the dispatcher.
+    """
+    checks.check_window(window_size)
+    if not plain:
+        cu_seqlens, cu_seqlens_k, parents = _whole(cu_seqlens), _whole(cu_seqlens_k), _whole(parents)
+    if parents is None:
+        make = _plan if plain else torch.ops.packattn.plan.default
+        window = (window_size[0], 0) if causal else window_size
+        queries, keys, slots = make(cu_seqlens, cu_seqlens_k, *tokens, window, device)
+        return Plan(queries, keys, slots, "")
+    checks.check_tree_options(tokens, cu_seqlens_k, causal)
+    make_tree = _plan_tree if plain else torch.ops.packattn.plan_tree.default
+    queries, keys, slots = make_tree(cu_seqlens, parents, tokens[0], window_size[0], device)
+    return Plan(queries, keys, slots, "branches")
+
+
+def _whole(indices: Any) -> Any:
+    """Every rank plans the whole pack."""
+    return indices.full_tensor() if is_dtensor(indices) else indices
+
+
+def _distance(side: int) -> int:
+    """One side of a window as the planners take it: unlimited is a distance that no document has."""
+    return side if 0 <= side < MAX_TOKENS else MAX_TOKENS
+
+
+def _plan(
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    query_tokens: int,
+    key_tokens: int,
+    window_size: Sequence[int],
+    device: torch.device,
+) -> Parts:
+    checks.check_offsets(cu_seqlens, cu_seqlens_k, (query_tokens, key_tokens), device)
+    checks.check_window(window_size)
+    _C.check_storage(("cu_seqlens", "cu_seqlens_k"), (cu_seqlens, cu_seqlens_k))
+    window = _distance(window_size[0]), _distance(window_size[1])
+    return offsets.plan_offsets(cu_seqlens, cu_seqlens_k, query_tokens, key_tokens, window, device)
+
+
+def _plan_fake(
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    query_tokens: int,
+    key_tokens: int,
+    window_size: Sequence[int],
+    device: torch.device,
+) -> Parts:
+    checks.check_offsets(cu_seqlens, cu_seqlens_k, (query_tokens, key_tokens), device)
+    checks.check_window(window_size)
+    return empty_plan(cu_seqlens.shape[0] - 1, query_tokens, key_tokens, device)
+
+
+def _plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
+    checks.check_tree(cu_seqlens, parents, tokens, window, device)
+    _C.check_storage(("cu_seqlens", "parents"), (cu_seqlens, parents))
+    return trees.plan_tree(cu_seqlens, parents, tokens, _distance(window), device)
+
+
+def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
+    checks.check_tree(cu_seqlens, parents, tokens, window, device)
+    return empty_plan(parents.shape[0], tokens, tokens, device)
+
+
+def _plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Parts:
+    checks.check_intervals(first, last, until, key_tokens)
+    _C.check_storage(("first", "last", "until"), (first, last, until))
+    return intervals.plan_intervals(first, last, until, key_tokens)
+
+
+def _plan_intervals_fake(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Parts:
+    checks.check_intervals(first, last, until, key_tokens)
+    return empty_intervals_plan(first, key_tokens)
+
+
+_RESULTS = "(Tensor queries, Tensor keys, Tensor slots)"
+library.define(
+    "plan(Tensor cu_seqlens, Tensor? cu_seqlens_k, SymInt query_tokens, SymInt key_tokens, SymInt[] window_size, "
+    f"Device device) -> {_RESULTS}",
+    _plan,
+    _plan_fake,
+)
+library.define(
+    f"plan_tree(Tensor cu_seqlens, Tensor parents, SymInt tokens, SymInt window, Device device) -> {_RESULTS}",
+    _plan_tree,
+    _plan_tree_fake,
+)
+library.define(
+    f"plan_intervals(Tensor first, Tensor last, Tensor? until, SymInt key_tokens) -> {_RESULTS}",
+    _plan_intervals,
+    _plan_intervals_fake,
+)
