@@ -61,7 +61,7 @@ class Operator:
         self.backward_op = library.define(
             f"{name}_backward({_declare(upstream)}, {_declare(arguments)}) "
             f"-> ({', '.join(['Tensor'] * len(differentiable))})",
-            lambda *inputs: self._run_backward(*self.split_backward_inputs(inputs)),
+            lambda *inputs: self._run_flat_backward(inputs),
             lambda *inputs: fake_backward(*self.split_backward_inputs(inputs)),
         )
         self._apply = compat.applier(self._make_function(results, differentiable))
@@ -87,8 +87,11 @@ class Operator:
         _C.check_storage(arguments._fields + upstream._fields, arguments + upstream)
         return self._backward(arguments, upstream)
 
+    def _run_flat_backward(self, inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        return self._run_backward(*self.split_backward_inputs(inputs))
+
     def _call_backward(self, keyset: DispatchKeySet, *inputs: Any) -> Any:
-        run = compat.below_autograd(self.backward_op, keyset)
+        run = self._run_flat_backward if compat.is_plain(keyset) else compat.below_autograd(self.backward_op, keyset)
         return _apply_backward(run, *inputs) if _is_tracked(keyset, inputs) else run(inputs)
 
     def _make_function(self, results: Sequence[str], differentiable: Sequence[str]) -> type[torch.autograd.Function]:

@@ -1,0 +1,49 @@
+"""Exports a program that uses every op, and saves it with its inputs and results. Later releases must still run it.
+
+Run this with a release installed, and keep the files that earlier releases wrote:
+
+    python tests/data/record_program.py 0.1.0
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+
+import packattn
+from packattn.api import attend, plan_intervals, plan_tree
+
+ops = torch.ops.packattn
+
+
+class EveryOp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        # A plan that the release made, held as a constant.
+        self.tree = plan_tree(torch.tensor([0, 2, 4, 6]), torch.tensor([-1, 0, 0]), 6, -1, torch.device("cpu"))
+        self.tree.slots[2 + self.tree.slots[1, -1] :] = 0
+
+    def forward(self, query, key, value, sinks, cu_seqlens, parents):
+        options = dict(scale=0.3, window_size=(2, 0), softcap=4.0, sinks=sinks, return_lse=True)
+        results = [*packattn.varlen_attention(query, key, value, cu_seqlens, **options)]
+        results.append(packattn.varlen_attention(query, key, value, cu_seqlens, parents=parents))
+
+        last = torch.arange(1, 7)[None]
+        plans = plan_tree(cu_seqlens, parents, 6, 2, query.device), plan_intervals(last - 3, last, last + 1, 6)
+        results += [attend(query[None], key[None], value[None], plan)[0] for plan in (*plans, self.tree)]
+
+        plan = ops.plan(cu_seqlens, cu_seqlens, 6, 6, (-1, 1), query.device)
+        inputs = query, key, value, sinks, torch.tensor(7), *plan, "", None, 0.0, 0.25
+        out, lse = ops.attend(*inputs)
+        return *results, out, lse, *ops.attend_backward(query, None, out, lse, *inputs)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    floats = torch.randn(6, 2, 4), torch.randn(6, 1, 4), torch.randn(6, 1, 4), torch.randn(2)
+    inputs = *floats, torch.tensor([0, 2, 3, 6]), torch.tensor([-1, 0, 0])
+    program = torch.export.export(EveryOp(), inputs)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    results = repr([result.tolist() for result in EveryOp()(*inputs)])
+    torch.export.save(program, Path(__file__).with_name(f"program-{sys.argv[1]}.pt2"), extra_files={"results": results})
