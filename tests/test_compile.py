@@ -231,21 +231,32 @@ def test_export_serves_other_packings(device, strict):
 
 UPGRADE = """
 import sys
+from concurrent.futures import ThreadPoolExecutor
 sys.modules["transformers"] = None
 import torch, packattn
-op = torch.compile(lambda *inputs: torch.ops.packattn.varlen_attention(*inputs), options={"cpp.vec_isa_ok": False})
-print(op(*[torch.ones(2, 1, 4)] * 3, torch.tensor([0, 2]))[1][0, 0].item())
+
+def compile_and_run(size):
+    op = torch.compile(lambda *inputs: torch.ops.packattn.varlen_attention(*inputs), options={"cpp.vec_isa_ok": False})
+    print(op(*[torch.ones(2, 1, size)] * 3, torch.tensor([0, 2]))[1][0, 0].item())
+    torch.compiler.reset()
+
+compile_and_run(4)
+ThreadPoolExecutor(1).submit(compile_and_run, 16).result()
+torch.compiler.config.cache_key_tag = "the user's own"
+compile_and_run(64)
+assert torch.compiler.config.cache_key_tag.startswith("the user's own")
 """
 
 
 def test_an_upgrade_does_not_get_the_old_release_from_the_compile_cache(tmp_path):
+    """On the thread that imported packattn, on another, and under the user's own tag. The change is in a subpackage."""
     shutil.copytree(Path(packattn.__file__).parent, tmp_path / "packattn")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
 
-    def first_lse():
-        return float(subprocess.check_output([sys.executable, "-c", UPGRADE], env=environment))
+    def first_lses():
+        return [*map(float, subprocess.check_output([sys.executable, "-c", UPGRADE], env=environment).split())]
 
-    assert first_lse() == 2
-    api = tmp_path / "packattn/api.py"
-    api.write_text(api.read_text().replace("sinks=sinks, scale=scale,", "sinks=sinks, scale=1.0,"))
-    assert first_lse() == 4
+    assert first_lses() == [2, 4, 8]
+    source = tmp_path / "packattn/attention/arguments.py"
+    source.write_text(source.read_text().replace("*plan, scale,", "*plan, 1.0,"))
+    assert first_lses() == [4, 16, 64]

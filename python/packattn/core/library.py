@@ -1,20 +1,16 @@
 """Registers ops in `torch.ops.packattn`."""
 
 import functools
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.compiler.config
 from torch import Tensor
 
 from packattn.compat.torch import hide_from_dynamo
+from packattn.core import compile_cache
 
 _library = torch.library.Library("packattn", "DEF")
-_checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py"))))
-torch.compiler.config.cache_key_tag += f" packattn {_checksum:x}"
 
 
 def implement(name: str, function: Callable[..., Any], dispatch_key: str, with_keyset: bool = False) -> None:
@@ -27,7 +23,7 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     op = getattr(torch.ops.packattn, name).default
     implement(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_fake(op, functools.partial(_call_fake, fake), lib=_library)
     torch.library.register_vmap(op, functools.partial(_call_for_each_example, op), lib=_library)
     return op
 
@@ -39,6 +35,11 @@ def define_composite(schema: str, function: Callable[..., Any]) -> None:
     # the other two a DTensor or vmap would get the op whole.
     for dispatch_key in ("CompositeImplicitAutograd", "PythonTLSSnapshot", "FuncTorchBatchedDecomposition"):
         implement(name, function, dispatch_key, with_keyset=True)
+
+
+def _call_fake(fake: Callable[..., Any], *inputs: Any) -> Any:
+    compile_cache.restore_tags()
+    return fake(*inputs)
 
 
 def _call_for_each_example(op: Any, info: Any, dims: tuple[Any, ...], *inputs: Any) -> tuple[Any, int]:

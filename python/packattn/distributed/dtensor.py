@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.compiler.config
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from packattn.attention.arguments import HEADS, Arguments, Upstream
 from packattn.compat.distributed import Layouts, broadcast, register_sharding
+from packattn.core import compile_cache
 
 
 def _sharded_dimensions(query: Any, key: Any, value: Any) -> list[bool]:
@@ -102,5 +102,5 @@ register_sharding(torch.ops.packattn.attend.default, Arguments._fields, _rule)
 register_sharding(torch.ops.packattn.attend_backward.default, Upstream._fields + Arguments._fields, _rule)
 
 # A compiled graph holds its rank's offset into the heads, and newer versions of torch share their cache between ranks
-# whose devices have one name. Dynamo comes through here before that cache is asked.
-torch.compiler.config.cache_key_tag += f" rank {torch.distributed.get_rank()}"
+# whose devices have one name.
+compile_cache.add_tag(f"rank {torch.distributed.get_rank()}")
