@@ -196,8 +196,20 @@ def test_with_an_old_driver_triton_takes_the_forward(monkeypatch):
     monkeypatch.setattr(machine, "driver_version", lambda: 11080)
     monkeypatch.setattr(_C, "cuda_forward", None)
     case = build("plain", "cuda", [1, 0, 37, 150])
+    with pytest.warns(UserWarning, match="this build needs a driver"):
+        assert_accurate(case, Result(*case.forward()))
     assert re.match(r"forward: portable Triton \(.*this build needs a driver", describe(case.query, case.value))
-    assert_accurate(case, Result(*case.forward()))
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("fresh_choices")
+def test_a_build_without_cuda_kernels_says_so_once(monkeypatch):
+    monkeypatch.delattr(_C, "cuda_forward", raising=False)
+    case = build("plain", "cuda", [1, 0, 37])
+    with pytest.warns(UserWarning, match="this build has no CUDA kernels") as caught:
+        for each in (case, case, case.but(causal=False), case.but(sinks=torch.zeros(2, device="cuda"))):
+            assert_accurate(each, Result(*each.forward()))
+    assert sum("no CUDA kernels" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.cuda

@@ -5,6 +5,7 @@ import ctypes
 import enum
 import functools
 import subprocess
+import warnings
 from typing import Any
 
 import torch
@@ -52,6 +53,12 @@ def start_gpu(device: torch.device) -> None:
     start_triton()
     if (found := architecture(device)) < 80:
         raise RuntimeError(f"packattn needs a GPU of compute capability 8.0 or later, and {device} has {found / 10}")
+    if reason := why_not_cuda(found):
+        warnings.warn(
+            f"packattn: {reason}, so the forward on {device} takes a slower Triton kernel. "
+            "docs/install.md says how to build the CUDA kernels",
+            stacklevel=2,
+        )
 
 
 def architecture(device: torch.device) -> int:
@@ -88,7 +95,7 @@ def driver_version() -> int:
 def why_not_cuda(architecture: int) -> str:
     """Why this build's CUDA kernels cannot run on a GPU, or nothing if they can."""
     if not hasattr(_C, "cuda_forward"):
-        return "this build has no CUDA"
+        return "this build has no CUDA kernels"
     # Machine code runs on any driver of its major release. Cards after Hopper have none, and the driver compiles PTX.
     needed = _C.cuda_version if architecture > 90 else _C.cuda_version // 1000 * 1000
     if (driver := driver_version()) >= needed:
