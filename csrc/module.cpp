@@ -55,6 +55,22 @@ void plan_intervals_on_cpu(py::handle first, py::handle last, py::handle until, 
                       reader.plan(plan));
 }
 
+cpu::PlanSizes read_sizes(py::handle plan) {
+  const View queries(plan.attr(PACKATTN_NAME("queries"))), keys(plan.attr(PACKATTN_NAME("keys")));
+  const int64_t room = View(plan.attr(PACKATTN_NAME("slots"))).size(-2) - kClasses * sizeof(int32_t) / sizeof(Slot);
+  return {int32_t(queries.size(-3)), int32_t(queries.size(-2)), int32_t(keys.size(-2)), room};
+}
+
+void write_reach_on_cpu(py::handle plan) {
+  Reader reader(dlpack::kCpu);
+  cpu::write_reach(reader.plan(plan), read_sizes(plan).key_tokens);
+}
+
+void verify_plan_on_cpu(py::handle plan) {
+  Reader reader(dlpack::kCpu);
+  cpu::verify(reader.plan(plan), read_sizes(plan), py::len(plan.attr(PACKATTN_NAME("cuts"))) > 0);
+}
+
 // Attention
 
 Attention read_attention(Reader& reader, py::handle arguments, py::handle out, py::handle lse) {
@@ -116,6 +132,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("check_offsets", &check_offsets);
   module.def("cpu_plan", &plan_on_cpu);
   module.def("cpu_plan_intervals", &plan_intervals_on_cpu);
+  module.def("cpu_write_reach", &write_reach_on_cpu);
+  module.def("cpu_verify_plan", &verify_plan_on_cpu);
 
   module.def("cpu_forward", &forward_on_cpu);
   module.def("cpu_backward", &backward_on_cpu);

@@ -78,7 +78,7 @@ def test_inference_under_a_plan_tells_apart_calls_of_the_same_shapes(mode):
     changes = [
         {},
         {"plan": windowed},
-        {"plan": causal._replace(queries=windowed.queries.transpose(0, 1).contiguous().transpose(0, 1))},
+        {"plan": windowed._replace(queries=windowed.queries.transpose(0, 1).contiguous().transpose(0, 1))},
         {"key": key.transpose(1, 2).contiguous().transpose(1, 2)},
         {"value": value.repeat_interleave(2, 3)[..., ::2]},
         {"query": query.double(), "key": key.double(), "value": value.double()},

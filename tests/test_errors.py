@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import packattn
 from bad_offsets import BAD_OFFSETS, TRIES
 from configs import build
 from oracle import assert_accurate
+from packattn.api import attend, plan_intervals
 
 
 def resized(tensor, size):
@@ -71,6 +73,11 @@ BAD = {
     "softcap_negative": ("softcap", lambda c: dict(softcap=-1.0)),
     "softcap_nan": ("softcap", lambda c: dict(softcap=torch.nan)),
     "softcap_inf": ("softcap", lambda c: dict(softcap=torch.inf)),
+    "softcap_past_float32": ("softcap", lambda c: dict(softcap=1e39)),
+    "softcap_below_float32": ("softcap", lambda c: dict(softcap=1e-39)),
+    "scale_past_float32": ("scale", lambda c: dict(scale=-1e39)),
+    "scale_below_float32": ("scale", lambda c: dict(scale=1e-46)),
+    "scale_over_softcap_past_float32": ("softcap", lambda c: dict(scale=1e20, softcap=1e-20)),
     "sinks_by_key_head": ("sinks", lambda c: dict(sinks=c.query.new_zeros(2))),
     "sinks_2d": ("sinks", lambda c: dict(sinks=c.query.new_zeros(1, 4))),
     "sinks_integer": ("sinks", lambda c: dict(sinks=c.cu_seqlens.new_zeros(4))),
@@ -97,6 +104,49 @@ def test_bad_arguments_are_named(device, fault):
     # torch's own type errors go on to quote the whole schema, so only the first line counts.
     with pytest.raises((TypeError, ValueError, RuntimeError), match=rf"\A.*\b{name}\b"):
         case.but(**changes(case)).forward()
+
+
+@pytest.mark.parametrize("options", [{"softcap": 1e30}, {"softcap": 1e-30}, {"scale": 1e-30}], ids=str)
+def test_factors_at_their_limits_are_honoured(device, options):
+    case = build("extras", device, [5, 70], **options)
+    assert_accurate(case)
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap", "dropout_p"])
+def test_a_number_that_needs_a_gradient_is_refused(name):
+    case, number = build("fp32", "cpu", [3, 5]), torch.tensor(0.5, requires_grad=True)
+    last = torch.arange(1, 9)[None]
+    with pytest.raises(TypeError, match=name):
+        case.but(**{name: number}).forward(packattn.varlen_attention)
+    with pytest.raises(TypeError, match=name):
+        attend(case.query, case.key, case.value, plan_intervals(last * 0, last, None, 8), **{name: number})
+    with pytest.raises(TypeError, match=name):
+        torch.func.jvp(lambda dual: case.but(**{name: dual}).forward(packattn.varlen_attention), (number,), (number,))
+
+
+def test_a_scale_may_be_a_tensor_that_needs_no_gradient():
+    case = build("fp32", "cpu", [3, 5], scale=0.5)
+    assert torch.equal(case.but(scale=torch.tensor(0.5)).forward(packattn.varlen_attention), case.forward()[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("kept_bytes", [0, 4])
+@pytest.mark.parametrize("name", ["query", "key", "value", "sinks", "cu_seqlens", "parents"])
+def test_a_tensor_whose_storage_was_freed_is_named(device, name, kept_bytes, dtype):
+    case = build("extras", device, [3, 5], parents=[-1, 0], dtype=dtype)
+    getattr(case, name).untyped_storage().resize_(kept_bytes)
+    with pytest.raises(ValueError, match=f"{name} has a storage of {kept_bytes} bytes"):
+        case.forward()
+
+
+@pytest.mark.parametrize("name", ["key", "out"])
+def test_a_storage_that_is_freed_before_the_backward_is_named(device, name):
+    case = build("plain", device, [3, 5])
+    case.key = case.key.repeat(2, 1, 1)[8:].requires_grad_()
+    out, _ = case.forward()
+    (case.key if name == "key" else out).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"{name} has a storage of 0 bytes"):
+        out.backward(case.grad_out)
 
 
 @pytest.mark.cuda

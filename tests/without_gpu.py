@@ -11,7 +11,7 @@ from packattn.attention import table
 from packattn.attention.arguments import Arguments, Upstream, empty_gradients, empty_outputs
 from packattn.attention.checks import check
 from packattn.core.table import Choice
-from packattn.plan import HEADER_ROWS, MAX_TOKENS, Documents, cpu, trees
+from packattn.plan import HEADER_ROWS, MAX_TOKENS, Documents, cpu
 from packattn.plan.format import empty_plan, empty_slots
 from packattn.plan.intervals import find_documents
 from packattn.triton_kernels.compat import is_tested_triton
@@ -39,7 +39,7 @@ def assert_planners_agree(make_documents, window, make_slots):
     for plan in (cpu.plan, planner.plan):
         documents, slots = make_documents(), make_slots()
         plan(documents, window, slots)
-        plans.append((*documents[:2], slots[:HEADER_ROWS], slots[HEADER_ROWS:][: slots[HEADER_ROWS - 1, -1], :7]))
+        plans.append((*documents[:2], slots[:HEADER_ROWS], slots[HEADER_ROWS:][: slots[HEADER_ROWS - 1, -1]]))
     torch.testing.assert_close(*plans)
 
 
@@ -60,14 +60,6 @@ def interpret():
     )
 
     table.choose_forward, table.choose_backward = map(give_cpu_tensors_to, (portable.forward, portable.backward))
-    plan_tree = trees.plan_tree
-
-    def plan_tree_with_reach(*arguments):
-        queries, keys, slots = plan_tree(*arguments)
-        planner.write_reach(keys, slots)
-        return queries, keys, slots
-
-    trees.plan_tree = plan_tree_with_reach
     assert_accurate(make_case([20, 250, 9], parents=[-1, 0, 0], heads=1, head_size=16, dtype=torch.float16))
     # The interpreter is wrong in bf16.
     assert_accurate(make_case([1, 0, 17, 70, 33], heads=4, key_heads=2, head_size=32, dtype=torch.float16, tail=3))

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
+#include <cstring>
 #include <numeric>
+#include <span>
 #include <stdexcept>
 #include <string>
 
@@ -33,15 +36,17 @@ void for_each_document(const std::vector<Document>& documents, Visit visit) {
   std::ranges::for_each(documents, visit);
 }
 
+int class_of(int32_t size) { return std::max(1, kClasses - 1 - int(std::bit_width(uint32_t(size - 1) / 16))); }
+int32_t count_slots(int32_t size) { return (size + kSlotTokens - 1) / kSlotTokens; }
+
 // Calls visit(slot, class) for each document that has tokens.
 template <class Visit>
 void for_each_slot(const auto& documents, Visit visit) {
   for_each_document(documents, [&](const Document& document) {
     const int32_t size = std::max(document.queries.size(), document.keys.size());
     if (size == 0) return;
-    const int size_class = std::max(1, kClasses - 1 - int(std::bit_width(uint32_t(size - 1) / 16)));
-    visit(Slot{document.queries, document.keys, document.batch, 0, (size + kSlotTokens - 1) / kSlotTokens, 0},
-          document.irregular ? 0 : size_class);
+    visit(Slot{document.queries, document.keys, document.batch, 0, count_slots(size), 0},
+          document.irregular ? 0 : class_of(size));
   });
 }
 
@@ -66,7 +71,80 @@ void fill_band(Span own, Span other, int64_t before, int64_t after, Span* spans)
   }
 }
 
+void require(bool holds, const char* fault) {
+  if (!holds) throw std::invalid_argument(std::string("packattn: the plan's ") + fault);
+}
+
+bool within(Span span, Span bounds) {
+  return bounds.begin <= span.begin && span.begin <= span.end && span.end <= bounds.end;
+}
+
+// A document's queries or its keys, with the spans of their whole batch row.
+struct Side {
+  Span own;
+  const Span* spans;
+  int32_t tokens;
+};
+
+bool has_sound_spans(const Side& side, const Side& other, bool keys, bool regular) {
+  const bool rising = regular && other.own.size() > 0;
+  Span earlier{};
+  for (int32_t position = side.own.begin; position < side.own.end; earlier = side.spans[position++]) {
+    const Span span = side.spans[position];
+    if (keys && !rising && within({span.end, span.begin}, {0, other.tokens})) continue;
+    if (!within(span, other.own) || (rising && (span.begin < earlier.begin || span.end < earlier.end))) return false;
+    if (span.size() == 0) continue;
+    if ((regular || keys) && other.spans[span.begin].end <= position) return false;
+    if ((regular || !keys) && other.spans[span.end - 1].begin > position) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+void verify(const Plan& plan, const PlanSizes& sizes, bool has_cuts) {
+  const int32_t* ends = plan.class_ends;
+  require(ends[0] >= 0 && std::is_sorted(ends, ends + kClasses) && ends[kClasses - 1] <= sizes.room,
+          "slots are cut short or damaged");
+  require(has_cuts || ends[0] == 0, "cuts are not those that it was made with");
+  int64_t all_queries = 0, all_keys = 0;
+  for (int32_t size_class = 0, index = 0; size_class < kClasses; ++size_class) {
+    for (; index < ends[size_class]; index += plan.slots[index].slot_count) {
+      const Slot& slot = plan.slots[index];
+      constexpr const char* kMisfit = "slots do not fit its queries and keys";
+      require(0 <= slot.batch && slot.batch < sizes.batch && within(slot.queries, {0, sizes.query_tokens}) &&
+                  within(slot.keys, {0, sizes.key_tokens}),
+              kMisfit);
+      const int32_t size = std::max(slot.queries.size(), slot.keys.size());
+      require(size > 0 && (size_class == 0 || size_class == class_of(size)) && slot.first_slot == index &&
+                  slot.slot_count == count_slots(size) && slot.slot_count <= ends[size_class] - index,
+              kMisfit);
+      for (const Slot& other : std::span(&slot, slot.slot_count))
+        require(std::memcmp(&other, &slot, offsetof(Slot, reach)) == 0, kMisfit);
+
+      const Side queries{slot.queries, plan.queries + int64_t{slot.batch} * sizes.query_tokens, sizes.query_tokens};
+      const Side keys{slot.keys, plan.keys + int64_t{slot.batch} * sizes.key_tokens, sizes.key_tokens};
+      const bool regular = size_class > 0;
+      require(has_sound_spans(queries, keys, false, regular) && has_sound_spans(keys, queries, true, regular),
+              "queries and keys do not fit its slots");
+      all_queries += slot.queries.size();
+      all_keys += slot.keys.size();
+    }
+  }
+  const int64_t batch = sizes.batch;
+  require(all_queries == batch * sizes.query_tokens && all_keys == batch * sizes.key_tokens,
+          "slots do not cover its queries and keys");
+}
+
+void write_reach(const Plan& plan, int32_t key_tokens) {
+  for (int32_t index = 0; index < plan.class_ends[kClasses - 1]; ++index) {
+    Slot& slot = plan.slots[index];
+    const Span* spans = plan.keys + int64_t{slot.batch} * key_tokens;
+    const int32_t begin = slot.keys.begin + (index - slot.first_slot) * kSlotTokens;
+    for (int32_t key = begin; key < std::min(begin + kSlotTokens, slot.keys.end); ++key)
+      slot.reach = std::max(slot.reach, spans[key].end);
+  }
+}
 
 void check_offsets(const char* name, Offsets offsets, int64_t size, int64_t tokens) {
   auto fail = [&](const std::string& rule, int64_t index) {

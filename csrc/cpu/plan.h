@@ -41,6 +41,24 @@ void fill_spans(const Documents& documents, int64_t left, int64_t right, const P
 void list_slots(const Documents& documents, const Plan& plan);
 void list_slots(const std::vector<Document>& documents, const Plan& plan);
 
+// Writes each slot's reach, for a plan of trees that is otherwise whole.
+void write_reach(const Plan& plan, int32_t key_tokens);
+
+struct PlanSizes {
+  int32_t batch, query_tokens, key_tokens;
+  int64_t room;  // how many slots the plan's memory holds
+};
+
+// Throws std::invalid_argument unless the plan keeps these rules, which all the planners do and the kernels rest on.
+// triton_kernels/plan/verify.py checks the same, and also a tree's reach, which only the GPU kernels read.
+// - The classes end in order and within the room, and there is no irregular document unless there are cuts.
+// - Each document lies within its batch row, and has the right class and a run of equal slots of the right length.
+// - The documents have as many queries and keys as the batch.
+// - Each span lies within its document. Only a key that no query sees may have an empty span elsewhere.
+// - In a regular document both ends of the spans rise, and the queries' and the keys' describe the same mask. In an
+//   irregular one they agree on each query's last key and each key's first query.
+void verify(const Plan& plan, const PlanSizes& sizes, bool has_cuts);
+
 // A mask as `plan_intervals` takes it: [batch, query tokens] twice, and [batch, key tokens] or null.
 struct Intervals {
   Offsets first, last, until;

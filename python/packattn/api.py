@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packattn.attention import flops  # noqa: F401  (registers the counts)
 from packattn.attention.arguments import Arguments, make_arguments
 from packattn.attention.checks import check_packed
 from packattn.attention.ops import ATTEND
 from packattn.compat.torch import is_plain
 from packattn.core import library
-from packattn.core.checks import is_dtensor
+from packattn.core.checks import check_constants, is_dtensor
 from packattn.plan import Plan, plan_intervals, plan_pack, plan_tree
 
 __all__ = ["attend", "flash_attn_varlen_func", "plan_intervals", "plan_tree", "varlen_attention"]
@@ -58,6 +59,7 @@ def varlen_attention(
         >>> varlen_attention(q, k, v, torch.tensor([0, 3, 8])).shape  # documents of 3 and 5 tokens
         torch.Size([8, 4, 64])
     """
+    check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
     out, lse = torch.ops.packattn.varlen_attention.default(
         query, key, value, cu_seqlens, cu_seqlens_k, causal, scale, window_size, softcap, sinks, parents, dropout_p
     )
@@ -121,6 +123,7 @@ def attend(
     dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Attend over `[B, T, H, D]` tensors under a plan, and return `[B, Tq, H, Dv]` with its `[B, H, Tq]` lse."""
+    check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
     arguments = make_arguments(query, key, value, plan, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
     return _dispatch(arguments)
 

@@ -10,7 +10,7 @@ from packattn.triton_kernels.plan.slots import (
     CLASSES,
     SLOT_TOKENS,
     SLOT_WORDS,
-    SMALLEST_CLASS,
+    class_of,
     grid_size,
     load_slot,
     load_spans,
@@ -49,9 +49,7 @@ def _read_documents(table: tl.tuple, start: tl.tensor) -> tuple:
         "packattn: cu_seqlens_k (or else cu_seqlens) must start at 0, not decrease, and not pass the number of tokens",
     )
     size = tl.where(exists, tl.maximum(query_end - query_begin, key_end - key_begin), 0).to(tl.int32)
-    size_class = tl.full([DOCUMENT_BLOCK], CLASSES - 1, tl.int32)
-    for step in tl.static_range(CLASSES - 2):
-        size_class -= (size > SMALLEST_CLASS << step).to(tl.int32)
+    size_class = class_of(size)
     if irregular is not None:
         size_class = tl.where(tl.load(irregular + row * count + index, index < count, False), 0, size_class)
     return (query_begin, query_end, key_begin, key_end, row), tl.cdiv(size, SLOT_TOKENS), size_class
@@ -74,6 +72,7 @@ def _list_slots(table: tl.tuple, documents: tl.tensor, slots: tl.tensor, own_cla
                 tl.store(record + word, words[word], repeat < counts)
             tl.store(record + 5, first_slots, repeat < counts)
             tl.store(record + 6, counts, repeat < counts)
+            tl.store(record + 7, 0, repeat < counts)
         taken += tl.sum(counts)
     tl.store(slots + own_class, taken)
 

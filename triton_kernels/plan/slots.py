@@ -50,6 +50,15 @@ def reach_of(slots: tl.tensor, index: tl.tensor) -> tl.tensor:
     return slots + CLASSES + tl.cast(index, tl.int64) * SLOT_WORDS + 7
 
 
+@triton.jit
+def class_of(size: tl.tensor) -> tl.tensor:
+    """The class of a regular document whose longer side has so many tokens."""
+    size_class = tl.zeros_like(size) + (CLASSES - 1)
+    for step in tl.static_range(CLASSES - 2):
+        size_class -= (size > SMALLEST_CLASS << step).to(tl.int32)
+    return size_class
+
+
 @triton.constexpr_function
 def last_class_over(tokens: int) -> int:
     return plan.CLASSES - 1 - (tokens // 16).bit_length()

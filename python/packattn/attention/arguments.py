@@ -1,6 +1,5 @@
 """The records in which attention's arguments, results and gradients travel, and what each option must be."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,10 @@ from torch import Tensor
 from packattn.core.checks import DTYPES, check_like
 from packattn.core.operator import autocast
 from packattn.plan import Plan
+from packattn.plan.verify import with_verified_plan
+
+# The kernels hold `scale`, `softcap`, their inverses and their products with scores in float32.
+SMALLEST_FACTOR, LARGEST_FACTOR = 1e-30, 1e30
 
 
 class Arguments(NamedTuple):
@@ -95,10 +98,16 @@ def check_options(arguments: Arguments) -> Options:
     """Check all but `query`, `key`, `value` and the plan, and say which options are on."""
     query, sinks, cuts = arguments.query, arguments.sinks, arguments.cuts
     scale, softcap, dropout_p = arguments.scale, arguments.softcap, arguments.dropout_p
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"packattn: scale must be finite, got {scale}")
-    if not 0 <= softcap < math.inf:
-        raise ValueError(f"packattn: softcap must be 0 (off) or positive and finite, got {softcap}")
+    if scale and not SMALLEST_FACTOR <= abs(scale) <= LARGEST_FACTOR:
+        raise ValueError(
+            f"packattn: scale must be 0, or from {SMALLEST_FACTOR} to {LARGEST_FACTOR} in size, got {scale}"
+        )
+    if softcap and not SMALLEST_FACTOR <= softcap <= LARGEST_FACTOR:
+        raise ValueError(
+            f"packattn: softcap must be 0 (off), or from {SMALLEST_FACTOR} to {LARGEST_FACTOR}, got {softcap}"
+        )
+    if softcap and scale and not 1e-37 <= abs(scale) / softcap <= 1e37:
+        raise ValueError(f"packattn: scale / softcap must fit a float32, got {scale} / {softcap}")
     if sinks is not None:
         check_like("sinks", sinks, (query.shape[-2],), DTYPES, query.device)
     if not 0 <= dropout_p < 1:
@@ -116,15 +125,12 @@ def check_options(arguments: Arguments) -> Options:
 
 
 def for_kernels(arguments: Arguments) -> Arguments:
-    """Arguments as kernels take them: a contiguous plan, a seed only under dropout, and sinks in `lse`'s dtype."""
-    query, sinks = arguments.query, arguments.sinks
-    return arguments._replace(
-        seed=arguments.seed if arguments.dropout_p else None,
-        sinks=None if sinks is None else sinks.to(lse_dtype(query)).contiguous(),
-        queries=arguments.queries.contiguous(),
-        keys=arguments.keys.contiguous(),
-        slots=arguments.slots.contiguous(),
-    )
+    """Arguments as kernels take them: a verified plan, a seed only under dropout, and sinks in `lse`'s dtype."""
+    if arguments.seed is not None and not arguments.dropout_p:
+        arguments = arguments._replace(seed=None)
+    if arguments.sinks is not None:
+        arguments = arguments._replace(sinks=arguments.sinks.to(lse_dtype(arguments.query)).contiguous())
+    return with_verified_plan(arguments)
 
 
 def lse_dtype(query: Tensor) -> torch.dtype:

@@ -22,6 +22,14 @@ def in_forward_mode() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def count_writes(first: Tensor, second: Tensor, third: Tensor) -> int:
+    """A number that changes when any of the tensors is written in place. torch keeps none for inference tensors."""
+    try:
+        return -1 if third.is_inference() else first._version + second._version + third._version
+    except (AttributeError, RuntimeError):
+        return -1
+
+
 # Plain calls
 
 

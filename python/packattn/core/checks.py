@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -12,6 +13,18 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 def is_dtensor(value: Any) -> bool:
     """Asks without importing DTensor, which is slow and which some builds of torch lack."""
     return hasattr(value, "device_mesh")
+
+
+def check_constants(**numbers: Any) -> None:
+    """An op that takes a number also takes a tensor of one element, and would silently drop its gradient."""
+    for name in numbers:
+        number = numbers[name]
+        if isinstance(number, Tensor) and (
+            (number.requires_grad and torch.is_grad_enabled()) or unpack_dual(number).tangent is not None
+        ):
+            raise TypeError(
+                f"packattn: {name} is a number and has no gradient, so it cannot be a tensor that needs one"
+            )
 
 
 def check_like(

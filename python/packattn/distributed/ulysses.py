@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from packattn.attention import checks
 from packattn.attention.arguments import make_arguments
-from packattn.core.checks import is_dtensor
+from packattn.core.checks import check_constants, is_dtensor
 from packattn.plan import Plan, plan_pack
 
 if TYPE_CHECKING:
@@ -152,6 +152,7 @@ def attend(
     for name, tensor in (("query", query), ("key", key), ("value", value), ("sinks", sinks)):
         if is_dtensor(tensor):
             raise TypeError(f"packattn: {name} must be a plain tensor in a split pack. varlen_attention takes DTensors")
+    check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
     arguments = make_arguments(query, key, value, plan, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
     checks.check_without_plan(arguments)
     query, key, value, seed = arguments.query, arguments.key, arguments.value, arguments.seed

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from packattn.core.checks import INDEX_DTYPES, check_like
-from packattn.plan.format import MAX_TOKENS, SLOT_WORDS
+from packattn.plan.format import CUTS, HEADER_ROWS, MAX_TOKENS, SLOT_WORDS
 
 
 def check_window(window_size: Sequence[int]) -> None:
@@ -85,4 +85,9 @@ def check_plan(plan: Any, rows: int, query_tokens: int, key_tokens: int, device:
     """Check that a `Plan`, or a record with the same fields, is shaped for so many rows and tokens."""
     check_like("the plan's queries", plan.queries, (rows, query_tokens, 2), (torch.int32,), device)
     check_like("the plan's keys", plan.keys, (rows, key_tokens, 2), (torch.int32,), device)
-    check_like("the plan's slots", plan.slots, (plan.slots.shape[0], SLOT_WORDS), (torch.int32,), device)
+    slots = plan.slots
+    if slots is None or slots.ndim != 2 or slots.shape[0] < HEADER_ROWS:
+        raise ValueError("packattn: the plan's slots are cut short or damaged")
+    check_like("the plan's slots", slots, (slots.shape[0], SLOT_WORDS), (torch.int32,), device)
+    if plan.cuts not in CUTS:
+        raise ValueError(f"packattn: the plan's cuts must be one of {CUTS}, got {plan.cuts!r}")

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     """`[B, Tk, 2]` int32: the queries that may see each key. A key whose span is empty loads as zeros."""
     slots: Tensor
     """int32 rows. The first `HEADER_ROWS` hold where each class ends. Each slot then holds its document's query span,
-    key span, batch row, first slot, number of slots and, for trees on a GPU, its *reach*: the latest end of
+    key span, batch row, first slot, number of slots and, for trees, its *reach*: the latest end of
     its own keys' spans. Rows past the end of the last class are unwritten."""
     cuts: str
     """What may make a document irregular: nothing, the branches of a tree, or any `until`, such as that of holes."""
@@ -87,3 +87,17 @@ def read_documents(slots: Tensor) -> list[Document]:
     return [
         Document(slot[4], slice(*slot[0:2]), slice(*slot[2:4])) for index, slot in enumerate(used) if slot[5] == index
     ]
+
+
+def count_visible_pairs(queries: Tensor, keys: Tensor) -> int:
+    """How many pairs of a query and a key the mask lets through. This waits for the device."""
+    total, step = 0, 256
+    for query_spans, key_spans in zip(queries.cpu(), keys.cpu(), strict=True):
+        for start in range(0, len(query_spans), step):
+            first, last = query_spans[start : start + step, :, None].unbind(1)
+            rows, columns = (
+                torch.arange(start, start + len(first))[:, None],
+                torch.arange(int(first.min()), int(last.max())),
+            )
+            total += int(((first <= columns) & (columns < last) & (rows < key_spans[columns, 1])).sum())
+    return total

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from packattn.core.machine import on_gpu
 from packattn.plan import cpu
-from packattn.plan.format import Documents
+from packattn.plan.format import Documents, Plan
 from packattn.triton_kernels.plan import planner
+from packattn.triton_kernels.plan.verify import verify as launch_verify
 
 
 def take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
@@ -32,6 +33,11 @@ def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) ->
         planner.plan(documents, window, slots)
 
 
-def write_reach(keys: Tensor, slots: Tensor) -> None:
-    with on_gpu(slots.get_device()):
-        planner.write_reach(keys, slots)
+def write_reach(plan: Plan) -> None:
+    with on_gpu(plan.slots.get_device()):
+        planner.write_reach(plan.keys, plan.slots)
+
+
+def verify(plan: Plan) -> None:
+    with on_gpu(plan.slots.get_device()):
+        launch_verify(plan)

@@ -1,6 +1,6 @@
 """The ops `plan`, `plan_tree` and `plan_intervals`, and the functions that return their results as a `Plan`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from packattn.core import library
 from packattn.core.checks import is_dtensor
 from packattn.plan import checks, intervals, offsets, trees
 from packattn.plan.format import MAX_TOKENS, Plan, empty_intervals_plan, empty_plan
+from packattn.plan.verify import seal
 
 Parts = tuple[Tensor, Tensor, Tensor]
 
@@ -81,7 +82,7 @@ def _plan(
     checks.check_window(window_size)
     _C.check_storage(("cu_seqlens", "cu_seqlens_k"), (cu_seqlens, cu_seqlens_k))
     window = _distance(window_size[0]), _distance(window_size[1])
-    return offsets.plan_offsets(cu_seqlens, cu_seqlens_k, query_tokens, key_tokens, window, device)
+    return seal(*offsets.plan_offsets(cu_seqlens, cu_seqlens_k, query_tokens, key_tokens, window, device), "")
 
 
 def _plan_fake(
@@ -100,7 +101,7 @@ def _plan_fake(
 def _plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
     checks.check_tree(cu_seqlens, parents, tokens, window, device)
     _C.check_storage(("cu_seqlens", "parents"), (cu_seqlens, parents))
-    return trees.plan_tree(cu_seqlens, parents, tokens, _distance(window), device)
+    return seal(*trees.plan_tree(cu_seqlens, parents, tokens, _distance(window), device), "branches")
 
 
 def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
@@ -111,7 +112,7 @@ def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: in
 def _plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Parts:
     checks.check_intervals(first, last, until, key_tokens)
     _C.check_storage(("first", "last", "until"), (first, last, until))
-    return intervals.plan_intervals(first, last, until, key_tokens)
+    return seal(*intervals.plan_intervals(first, last, until, key_tokens), "" if until is None else "holes")
 
 
 def _plan_intervals_fake(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Parts:
@@ -119,17 +120,22 @@ def _plan_intervals_fake(first: Tensor, last: Tensor, until: Tensor | None, key_
     return empty_intervals_plan(first, key_tokens)
 
 
+def _on_exact_device(function: Callable[..., Parts]) -> Callable[..., Parts]:
+    """The last argument is a device, and "cuda" or "cpu:0" is not equal to that of a tensor which is made there."""
+    return lambda *inputs: function(*inputs[:-1], torch.empty(0, device=inputs[-1]).device)
+
+
 _RESULTS = "(Tensor queries, Tensor keys, Tensor slots)"
 library.define(
     "plan(Tensor cu_seqlens, Tensor? cu_seqlens_k, SymInt query_tokens, SymInt key_tokens, SymInt[] window_size, "
     f"Device device) -> {_RESULTS}",
-    _plan,
-    _plan_fake,
+    _on_exact_device(_plan),
+    _on_exact_device(_plan_fake),
 )
 library.define(
     f"plan_tree(Tensor cu_seqlens, Tensor parents, SymInt tokens, SymInt window, Device device) -> {_RESULTS}",
-    _plan_tree,
-    _plan_tree_fake,
+    _on_exact_device(_plan_tree),
+    _on_exact_device(_plan_tree_fake),
 )
 library.define(
     f"plan_intervals(Tensor first, Tensor last, Tensor? until, SymInt key_tokens) -> {_RESULTS}",

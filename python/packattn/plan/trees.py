@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 from packattn.compat.torch import assert_async
 from packattn.packing import offsets_to_segment_ids
-from packattn.plan import cpu, planners
-from packattn.plan.format import Documents
+from packattn.plan import planners
+from packattn.plan.format import Documents, Plan
 
 ORDER = (
     "packattn: parents must list trees in depth-first order: each entry is -1, the segment before it, "
@@ -26,8 +26,7 @@ def plan_tree(
     offsets = planner.take_offsets("cu_seqlens", cu_seqlens, tokens, home)
     documents = find_trees(offsets, planner.take("parents", find_subtree_ends(parents), home), tokens, window)
     slots = planners.list_slots(documents)
-    if planner is not cpu:
-        planner.write_reach(documents.keys, slots)
+    planner.write_reach(Plan(documents.queries, documents.keys, slots, "branches"))
     return documents.queries.to(device), documents.keys.to(device), slots.to(device)
 
 
