@@ -1,12 +1,12 @@
 // The Python bindings, which python/packattn/_C.pyi declares.
-#include <pybind11/stl.h>
+#include <pybind11/pybind11.h>
 
-#include <array>
-#include <optional>
+#include <utility>
 
 #include "cpu/attention.h"
 #include "cpu/plan.h"
 #include "cuda/forward.h"
+#include "python/memo.h"
 #include "python/tensors.h"
 
 namespace packattn::python {
@@ -21,26 +21,47 @@ cpu::Offsets read_offsets(Reader& reader, py::handle name, py::handle tensor) {
   return {view.address(), view.type.bits == 64};
 }
 
-void check_offsets(const py::str& name, py::handle offsets, int64_t tokens) {
-  Reader reader(dlpack::kCpu);
-  cpu::check_offsets(std::string(name).c_str(), read_offsets(reader, name, offsets), View(offsets).size(-1), tokens);
+// Reads offsets that a user has passed, which may be on any device, and checks their values.
+cpu::Offsets take_offsets(Reader& reader, py::handle name, py::handle tensor, int64_t tokens) {
+  tensor = reader.on_cpu(tensor);
+  const cpu::Offsets offsets = read_offsets(reader, name, tensor);
+  cpu::check_offsets(PyUnicode_AsUTF8(name.ptr()), offsets, View(tensor).size(-1), tokens);
+  return offsets;
 }
 
-// Writes the slots, and also the spans if there is a window to make them from.
-void plan_on_cpu(py::handle record, std::optional<std::array<int64_t, 2>> window, py::handle slots) {
+void check_offsets(const py::str& name, py::handle offsets, int64_t tokens) {
   Reader reader(dlpack::kCpu);
-  const View queries(record.attr(PACKATTN_NAME("queries"))), keys(record.attr(PACKATTN_NAME("keys")));
-  auto offsets = [&](py::handle name) { return read_offsets(reader, name, record.attr(name)); };
-  cpu::Documents documents{.query_offsets = offsets(PACKATTN_NAME("query_offsets")),
-                           .key_offsets = offsets(PACKATTN_NAME("key_offsets")),
-                           .count = View(record.attr(PACKATTN_NAME("query_offsets"))).size(-1) - 1,
-                           .batch = int32_t(queries.size(-3)),
-                           .query_tokens = int32_t(queries.size(-2)),
-                           .key_tokens = int32_t(keys.size(-2))};
-  reader.field(record, PACKATTN_NAME("irregular"), documents.irregular);
-  const Plan plan = reader.plan(record, slots);
-  if (window) cpu::fill_spans(documents, (*window)[0], (*window)[1], plan);
+  take_offsets(reader, name, offsets, tokens);
+}
+
+void plan_offsets_on_cpu(py::handle cu_seqlens, py::handle cu_seqlens_k, std::pair<int64_t, int64_t> window,
+                         py::handle queries, py::handle keys, py::handle slots) {
+  Reader reader(dlpack::kCpu);
+  cpu::Documents documents{.count = View(reader.on_cpu(cu_seqlens)).size(-1) - 1,
+                           .batch = 1,
+                           .query_tokens = int32_t(View(queries).size(-2)),
+                           .key_tokens = int32_t(View(keys).size(-2))};
+  documents.query_offsets = take_offsets(reader, PACKATTN_NAME("cu_seqlens"), cu_seqlens, documents.query_tokens);
+  documents.key_offsets = cu_seqlens_k.is_none()
+                              ? documents.query_offsets
+                              : take_offsets(reader, PACKATTN_NAME("cu_seqlens_k"), cu_seqlens_k, documents.key_tokens);
+  const Plan plan = reader.plan(queries, keys, slots);
+  cpu::fill_spans(documents, window.first, window.second, plan);
   cpu::list_slots(documents, plan);
+}
+
+void list_slots_on_cpu(py::handle record, py::handle slots) {
+  Reader reader(dlpack::kCpu);
+  const py::object queries = record.attr("queries"), keys = record.attr("keys");
+  auto offsets = [&](const py::str& name) { return read_offsets(reader, name, record.attr(name)); };
+  cpu::Documents documents{.query_offsets = offsets("query_offsets"),
+                           .key_offsets = offsets("key_offsets"),
+                           .count = View(record.attr("query_offsets")).size(-1) - 1,
+                           .batch = int32_t(View(queries).size(-3)),
+                           .query_tokens = int32_t(View(queries).size(-2)),
+                           .key_tokens = int32_t(View(keys).size(-2))};
+  reader.field(record, PACKATTN_NAME("irregular"), documents.irregular);
+  cpu::list_slots(documents, reader.plan(queries, keys, slots));
 }
 
 void plan_intervals_on_cpu(py::handle first, py::handle last, py::handle until, py::handle plan) {
@@ -127,10 +148,12 @@ void forward_on_gpu(int architecture, py::handle arguments, py::handle out, py::
 
 PYBIND11_MODULE(_C, module) {
   connect();
+  py::class_<Memo>(module, "Memo").def(py::init<py::function>()).def("__call__", &Memo::operator());
   module.def("check_storage", &check_storage);
 
   module.def("check_offsets", &check_offsets);
-  module.def("cpu_plan", &plan_on_cpu);
+  module.def("cpu_plan_offsets", &plan_offsets_on_cpu);
+  module.def("cpu_list_slots", &list_slots_on_cpu);
   module.def("cpu_plan_intervals", &plan_intervals_on_cpu);
   module.def("cpu_write_reach", &write_reach_on_cpu);
   module.def("cpu_verify_plan", &verify_plan_on_cpu);

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from oracle import assert_accurate, make_case
 from packattn.attention import table
-from packattn.attention.arguments import Arguments, Upstream, empty_gradients, empty_outputs
+from packattn.attention.arguments import Arguments, Upstream, empty_gradients
 from packattn.attention.checks import check
 from packattn.core.table import Choice
 from packattn.plan import HEADER_ROWS, MAX_TOKENS, Documents, cpu
@@ -34,9 +34,15 @@ def give_cpu_tensors_to(kernel):
     return choose
 
 
+def plan_on_cpu(documents, window, slots):
+    if window is None:
+        return cpu.list_slots(documents, slots)
+    cpu.plan_offsets(documents.query_offsets, documents.key_offsets, window, documents.queries, documents.keys, slots)
+
+
 def assert_planners_agree(make_documents, window, make_slots):
     plans = []
-    for plan in (cpu.plan, planner.plan):
+    for plan in (plan_on_cpu, planner.plan):
         documents, slots = make_documents(), make_slots()
         plan(documents, window, slots)
         plans.append((*documents[:2], slots[:HEADER_ROWS], slots[HEADER_ROWS:][: slots[HEADER_ROWS - 1, -1]]))
@@ -102,7 +108,7 @@ def compile_kernels(architecture):
         dtype = torch.bfloat16 if element_bytes == 2 else torch.float32
         query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (4, 1))
         arguments = Arguments(query, key, key, None, None, queries, keys, slots, cuts, 1.0, 0.0, 0.0)
-        out, lse = empty_outputs(query, key)
+        out, lse = torch.empty_like(query), torch.empty(4, 16)
         variant = variant_for(check(arguments), architecture, tf32=False)
         tensors = Upstream(out, None, out, lse), empty_gradients(arguments, lse)
         portable.forward(arguments, variant, out, lse, only_irregular=False)

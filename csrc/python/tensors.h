@@ -172,15 +172,25 @@ class Reader {
     });
   }
 
-  // The plan of a record that has its `queries` and `keys`, and its `slots` unless those are given.
-  Plan plan(py::handle record, py::handle slots = {}) {
+  Plan plan(py::handle queries, py::handle keys, py::handle slots) {
     Plan plan;
-    field(record, PACKATTN_NAME("queries"), plan.queries);
-    field(record, PACKATTN_NAME("keys"), plan.keys);
-    const py::handle name = PACKATTN_NAME("slots");
-    slots ? read(name, slots, plan.class_ends) : field(record, name, plan.class_ends);
+    read(PACKATTN_NAME("queries"), queries, plan.queries);
+    read(PACKATTN_NAME("keys"), keys, plan.keys);
+    read(PACKATTN_NAME("slots"), slots, plan.class_ends);
     plan.slots = reinterpret_cast<Slot*>(plan.class_ends + kClasses);
     return plan;
+  }
+
+  // The plan of a record that has a `Plan`'s fields.
+  Plan plan(py::handle record) {
+    return plan(record.attr(PACKATTN_NAME("queries")), record.attr(PACKATTN_NAME("keys")),
+                record.attr(PACKATTN_NAME("slots")));
+  }
+
+  // The tensor, or its copy on the CPU.
+  py::handle on_cpu(py::handle tensor) {
+    if (tensor.attr(PACKATTN_NAME("is_cpu")).cast<bool>()) return tensor;
+    return copies_.emplace_back(tensor.attr("cpu")());
   }
 
  private:

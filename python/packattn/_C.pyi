@@ -1,13 +1,34 @@
 """The compiled module, csrc/module.cpp. It reads tensors through DLPack, and records by the names of their fields."""
 
+from collections.abc import Callable
+from typing import Generic, ParamSpec, TypeVar
+
 from torch import Tensor
 
 from packattn.attention.arguments import Arguments, Gradients, Upstream
 from packattn.plan import Documents, Plan
 
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+class Memo(Generic[_Parameters, _Result]):
+    """A function of real tensors' metadata, which is called once for each that it meets. See csrc/python/memo.h."""
+
+    def __init__(self, function: Callable[_Parameters, _Result], /) -> None: ...
+    def __call__(self, *arguments: _Parameters.args, **none: _Parameters.kwargs) -> _Result: ...
+
 def check_storage(names: tuple[str, ...], values: tuple[object, ...], /) -> None: ...
 def check_offsets(name: str, offsets: Tensor, tokens: int, /) -> None: ...
-def cpu_plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor, /) -> None: ...
+def cpu_plan_offsets(
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    window: tuple[int, int],
+    queries: Tensor,
+    keys: Tensor,
+    slots: Tensor,
+    /,
+) -> None: ...
+def cpu_list_slots(documents: Documents, slots: Tensor, /) -> None: ...
 def cpu_plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, plan: Plan, /) -> None: ...
 def cpu_write_reach(plan: Plan, /) -> None: ...
 def cpu_verify_plan(plan: Plan, /) -> None: ...

@@ -18,6 +18,9 @@ from packattn.plan import Plan, plan_intervals, plan_pack, plan_tree
 __all__ = ["attend", "flash_attn_varlen_func", "plan_intervals", "plan_tree", "varlen_attention"]
 
 
+_ORDINARY = (Tensor, type(None), float, str)
+
+
 def varlen_attention(
     query: Tensor,
     key: Tensor,
@@ -131,7 +134,7 @@ def attend(
 def _dispatch(arguments: Arguments) -> tuple[Tensor, Tensor]:
     """Call `attend` through the dispatcher, where the compiler, modes and subclasses see it."""
     for each in arguments:
-        if isinstance(each, Tensor) and is_dtensor(each):
+        if type(each) not in _ORDINARY and is_dtensor(each):
             from packattn.distributed import dtensor
 
             return torch.ops.packattn.attend.default(*dtensor.place(arguments))

@@ -1,5 +1,6 @@
 """The records in which attention's arguments, results and gradients travel, and what each option must be."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -143,14 +144,14 @@ def strides(tensor: Tensor) -> tuple[int, int, int]:
     return stride[0] if len(stride) == 4 and tensor.shape[0] > 1 else 0, stride[-3], stride[-2]
 
 
-# torch parses sizes faster as arguments than as a tuple.
+def result_shapes(arguments: Arguments) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of `out` and `lse`."""
+    *batch, tokens, heads, _ = arguments.query.shape
+    return (*batch, tokens, heads, arguments.value.shape[-1]), (*batch, heads, tokens)
 
 
-def empty_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    *batch, tokens, heads, _ = query.shape
-    out = query.new_empty(*batch, tokens, heads, value.shape[-1])
-    return out, query.new_empty(*batch, heads, tokens, dtype=lse_dtype(query))
+_empty_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def empty_gradients(arguments: Arguments, lse: Tensor) -> Gradients:
-    return Gradients(*[each.new_empty(*each.shape) for each in (arguments.query, arguments.key, arguments.value, lse)])
+    return Gradients(*map(_empty_like, (arguments.query, arguments.key, arguments.value, lse)))

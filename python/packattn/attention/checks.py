@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packattn.attention.arguments import Arguments, Options, Upstream, check_options, lse_dtype
+from packattn.attention.arguments import Arguments, Options, Upstream, check_options, lse_dtype, result_shapes
 from packattn.core.checks import DTYPES, check_like
 from packattn.plan import HEADER_ROWS
 from packattn.plan.checks import check_plan
@@ -74,10 +74,8 @@ def check_without_plan(arguments: Arguments) -> Signature:
 
 
 def check_upstream(arguments: Arguments, upstream: Upstream) -> None:
-    query = arguments.query
-    *batch, tokens, heads, _ = query.shape
-    like_out = (*batch, tokens, heads, arguments.value.shape[-1]), (query.dtype,), query.device
-    like_lse = (*batch, heads, tokens), (lse_dtype(query),), query.device
+    query, (out_shape, lse_shape) = arguments.query, result_shapes(arguments)
+    like_out, like_lse = (out_shape, (query.dtype,), query.device), (lse_shape, (lse_dtype(query),), query.device)
     check_like("grad_out", upstream.grad_out, *like_out)
     check_like("out", upstream.out, *like_out)
     check_like("lse", upstream.lse, *like_lse)

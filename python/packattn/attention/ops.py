@@ -1,29 +1,54 @@
 """The ops `attend` and `attend_backward`: check, allocate, and launch the kernel that the table gives."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from packattn import _C
 from packattn.attention import table
-from packattn.attention.arguments import Arguments, Upstream, empty_gradients, empty_outputs, for_kernels
-from packattn.attention.checks import check, check_upstream
+from packattn.attention.arguments import Arguments, Upstream, empty_gradients, for_kernels, lse_dtype, result_shapes
+from packattn.attention.checks import Signature, check, check_upstream
 from packattn.core.operator import Operator
 
 
+class Checked(NamedTuple):
+    """What a call needs to know of its arguments' metadata."""
+
+    signature: Signature
+    out_shape: tuple[int, ...]
+    lse_shape: tuple[int, ...]
+    lse_dtype: torch.dtype
+
+
+def _check(arguments: Arguments, upstream: Upstream | None = None) -> Checked:
+    signature = check(arguments)
+    if upstream is not None:
+        check_upstream(arguments, upstream)
+    return Checked(signature, *result_shapes(arguments), lse_dtype(arguments.query))
+
+
+_check_once = _C.Memo(_check)
+
+
+def _empty_results(query: Tensor, checked: Checked) -> tuple[Tensor, Tensor]:
+    # torch parses sizes faster as arguments than as a tuple.
+    return query.new_empty(*checked.out_shape), query.new_empty(*checked.lse_shape, dtype=checked.lse_dtype)
+
+
 def _forward(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    kernel = table.choose_forward(check(arguments))
-    out, lse = empty_outputs(arguments.query, arguments.value)
-    kernel.launch(for_kernels(arguments), out, lse)
-    return out, lse
+    checked = _check_once(arguments)
+    out, lse = results = _empty_results(arguments.query, checked)
+    table.choose_forward(checked.signature).launch(for_kernels(arguments), out, lse)
+    return results
 
 
 def _fake_forward(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    check(arguments)
-    return empty_outputs(arguments.query, arguments.value)
+    return _empty_results(arguments.query, _check(arguments))
 
 
 def _backward(arguments: Arguments, upstream: Upstream) -> tuple[Tensor, ...]:
-    kernel = table.choose_backward(check(arguments))
-    check_upstream(arguments, upstream)
+    kernel = table.choose_backward(_check_once(arguments, upstream).signature)
     arguments, gradients = for_kernels(arguments), empty_gradients(arguments, upstream.lse)
     kernel.launch(arguments, upstream, gradients)
     grad_sinks = _sink_gradient(arguments.sinks, upstream.lse, gradients.delta)

@@ -19,8 +19,10 @@ def check_constants(**numbers: Any) -> None:
     """An op that takes a number also takes a tensor of one element, and would silently drop its gradient."""
     for name in numbers:
         number = numbers[name]
-        if isinstance(number, Tensor) and (
-            (number.requires_grad and torch.is_grad_enabled()) or unpack_dual(number).tangent is not None
+        if (
+            type(number) is not float
+            and isinstance(number, Tensor)
+            and ((number.requires_grad and torch.is_grad_enabled()) or unpack_dual(number).tangent is not None)
         ):
             raise TypeError(
                 f"packattn: {name} is a number and has no gradient, so it cannot be a tensor that needs one"

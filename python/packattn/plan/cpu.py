@@ -6,7 +6,8 @@ from torch import Tensor
 from packattn import _C
 from packattn.plan.format import Plan, empty_intervals_plan
 
-plan, write_reach, verify = _C.cpu_plan, _C.cpu_write_reach, _C.cpu_verify_plan
+plan_offsets, list_slots = _C.cpu_plan_offsets, _C.cpu_list_slots
+write_reach, verify = _C.cpu_write_reach, _C.cpu_verify_plan
 
 
 def take(name: str, tensor: Tensor, device: torch.device) -> Tensor:

@@ -59,9 +59,18 @@ class Document(NamedTuple):
     keys: slice
 
 
+def window_side(distance: int) -> int:
+    """One side of a window as the planners take it: unlimited is a distance that no document has."""
+    return distance if 0 <= distance < MAX_TOKENS else MAX_TOKENS
+
+
+def count_slot_rows(batch: int, documents: int, query_tokens: int, key_tokens: int) -> int:
+    """Room for the header, the slots of any `documents` documents a row, and those of the padding on each side."""
+    return HEADER_ROWS + batch * (documents + 2 + (query_tokens + key_tokens) // SLOT_TOKENS)
+
+
 def empty_slots(batch: int, documents: int, query_tokens: int, key_tokens: int, device: torch.device) -> Tensor:
-    """Room for the slots of any `documents` documents a row, and for the two that close it."""
-    rows = HEADER_ROWS + batch * (documents + 2 + (query_tokens + key_tokens) // SLOT_TOKENS)
+    rows = count_slot_rows(batch, documents, query_tokens, key_tokens)
     return torch.empty(rows, SLOT_WORDS, dtype=torch.int32, device=device)
 
 

@@ -27,10 +27,26 @@ def take_offsets(name: str, offsets: Tensor, tokens: int, device: torch.device) 
     return take(name, offsets if offsets.is_cuda else cpu.take_offsets(name, offsets, tokens, offsets.device), device)
 
 
-def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) -> None:
-    """Write the slots, and also the spans if there is a window to make them from."""
+def plan_offsets(
+    cu_seqlens: Tensor,
+    cu_seqlens_k: Tensor | None,
+    window: tuple[int, int],
+    queries: Tensor,
+    keys: Tensor,
+    slots: Tensor,
+) -> None:
+    """Write the whole plan of one row."""
+    device = slots.device
+    query_offsets = key_offsets = take_offsets("cu_seqlens", cu_seqlens, queries.shape[1], device)
+    if cu_seqlens_k is not None:
+        key_offsets = take_offsets("cu_seqlens_k", cu_seqlens_k, keys.shape[1], device)
+    with on_gpu(device.index):
+        planner.plan(Documents(queries, keys, query_offsets, key_offsets, None), window, slots)
+
+
+def list_slots(documents: Documents, slots: Tensor) -> None:
     with on_gpu(slots.get_device()):
-        planner.plan(documents, window, slots)
+        planner.plan(documents, None, slots)
 
 
 def write_reach(plan: Plan) -> None:

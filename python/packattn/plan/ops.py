@@ -10,7 +10,7 @@ from packattn import _C
 from packattn.core import library
 from packattn.core.checks import is_dtensor
 from packattn.plan import checks, intervals, offsets, trees
-from packattn.plan.format import MAX_TOKENS, Plan, empty_intervals_plan, empty_plan
+from packattn.plan.format import Plan, empty_intervals_plan, empty_plan, window_side
 from packattn.plan.verify import seal
 
 Parts = tuple[Tensor, Tensor, Tensor]
@@ -65,24 +65,8 @@ def _whole(indices: Any) -> Any:
     return indices.full_tensor() if is_dtensor(indices) else indices
 
 
-def _distance(side: int) -> int:
-    """One side of a window as the planners take it: unlimited is a distance that no document has."""
-    return side if 0 <= side < MAX_TOKENS else MAX_TOKENS
-
-
-def _plan(
-    cu_seqlens: Tensor,
-    cu_seqlens_k: Tensor | None,
-    query_tokens: int,
-    key_tokens: int,
-    window_size: Sequence[int],
-    device: torch.device,
-) -> Parts:
-    checks.check_offsets(cu_seqlens, cu_seqlens_k, (query_tokens, key_tokens), device)
-    checks.check_window(window_size)
-    _C.check_storage(("cu_seqlens", "cu_seqlens_k"), (cu_seqlens, cu_seqlens_k))
-    window = _distance(window_size[0]), _distance(window_size[1])
-    return seal(*offsets.plan_offsets(cu_seqlens, cu_seqlens_k, query_tokens, key_tokens, window, device), "")
+def _plan(*arguments: Any) -> Parts:
+    return seal(*offsets.plan_offsets(*arguments), "")
 
 
 def _plan_fake(
@@ -101,7 +85,7 @@ def _plan_fake(
 def _plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
     checks.check_tree(cu_seqlens, parents, tokens, window, device)
     _C.check_storage(("cu_seqlens", "parents"), (cu_seqlens, parents))
-    return seal(*trees.plan_tree(cu_seqlens, parents, tokens, _distance(window), device), "branches")
+    return seal(*trees.plan_tree(cu_seqlens, parents, tokens, window_side(window), device), "branches")
 
 
 def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:

@@ -26,5 +26,5 @@ def list_slots(documents: Documents) -> Tensor:
     device, (batch, query_tokens, _) = documents.queries.device, documents.queries.shape
     planner, home = for_device(device)
     slots = empty_slots(batch, documents.query_offsets.shape[1] - 1, query_tokens, documents.keys.shape[1], home)
-    planner.plan(Documents._make(part if part is None else part.to(home) for part in documents), None, slots)
+    planner.list_slots(Documents._make(part if part is None else part.to(home) for part in documents), slots)
     return slots.to(device)
