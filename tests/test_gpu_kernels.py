@@ -18,21 +18,23 @@ from packattn.core import machine
 pytest.importorskip("triton")
 
 
-def run_without_gpu(argument, **environment):
-    script = Path(__file__).with_name("without_gpu.py")
-    result = subprocess.run(
-        [sys.executable, script, argument], env=os.environ | environment, capture_output=True, text=True
-    )
+def run_script(name, *arguments, **environment):
+    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
 def test_the_portable_kernels_and_the_planner_in_the_interpreter():
-    run_without_gpu("interpret", TRITON_INTERPRET="1")
+    run_script("without_gpu.py", "interpret", TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("architecture", ["80", "86", "90"])
-def test_every_kernel_compiles_and_fits_shared_memory(architecture):
-    run_without_gpu(architecture)
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_every_kernel_compiles(architecture):
+    run_script("without_gpu.py", architecture)
+
+
+def test_every_row_of_the_tables_fits_shared_memory_on_every_card():
+    run_script("shared_memory.py")
 
 
 @pytest.mark.cuda

@@ -7,10 +7,15 @@ import pytest
 import torch
 
 from arrange import INPUTS, assert_repeats, repeat
-from configs import build, each_config
-from oracle import assert_accurate, assert_same_bits, offsets
+from configs import CONFIGS, build, each_config
+from oracle import assert_accurate, assert_same_bits, make_case, offsets
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+CROSS = {
+    "group3": dict(heads=3, key_heads=1, head_size=256),
+    "group7": CONFIGS["group7"],
+    "group71": dict(heads=71, key_heads=1, head_size=64),
+}
 
 
 def peak_bytes(device, work):
@@ -36,6 +41,12 @@ def peak_bytes(device, work):
     return high_water_mark() - before
 
 
+def assert_within_memory_bound(device, case):
+    inputs = sum(getattr(case, name).nbytes for name in INPUTS)
+    # The output and the three gradients are as large again as the inputs.
+    assert inputs + peak_bytes(device, case.run) <= 2 * (2 * inputs)
+
+
 @pytest.mark.parametrize(
     ("device", "config", "lengths", "times"),
     [
@@ -57,9 +68,31 @@ def peak_bytes(device, work):
 def test_memory_is_at_most_twice_the_tensors_and_their_gradients(device, config, lengths, times):
     build(config, device, [3, 70]).run()
     case = repeat(build(config, device, lengths), times)
-    inputs = sum(getattr(case, name).nbytes for name in INPUTS)
-    # The output and the three gradients are as large again as the inputs.
-    assert inputs + peak_bytes(device, case.run) <= 2 * (2 * inputs)
+    assert_within_memory_bound(device, case)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("config", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CROSS])
+@pytest.mark.parametrize(("queries", "keys"), [([8], [4096]), ([1] * 3, [129] * 3), ([70], [130]), ([9], [9])], ids=str)
+def test_memory_in_cross_attention(config, queries, keys):
+    """A tile of partial `dq` for each document and head would outweigh the keys. The window only saves time."""
+    assert_within_memory_bound("cuda", make_case(queries, keys, device="cuda", window_size=(130, 0), **CROSS[config]))
+
+
+@pytest.mark.cuda
+@each_config(["group7"])
+def test_a_pack_that_is_short_of_room_gives_the_same_bits(config):
+    """Beside the last document's keys, Hopper keeps the partial sums of `dq` by row and not by tile."""
+    packed = build(config, "cuda", [191, 1], [383, 2500], causal=False)
+    alone = packed.but(
+        **{name: getattr(packed, name)[:191] for name in ("query", "grad_out")},
+        **{name: getattr(packed, name)[:383] for name in ("key", "value")},
+        cu_seqlens=packed.cu_seqlens[:2],
+        cu_seqlens_k=packed.cu_seqlens_k[:2],
+    )
+    result = packed.run()
+    assert_accurate(packed, result)
+    assert_same_bits([result.grad_query[:191]], [alone.run().grad_query])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hardware)])

@@ -18,10 +18,7 @@ from packattn.triton_kernels.compat import is_tested_triton
 from packattn.triton_kernels.plan import planner
 from packattn.triton_kernels.plan import slots as plan_slots
 from packattn.triton_kernels.portable import launch as portable
-from packattn.triton_kernels.portable.table import TILES
 from packattn.triton_kernels.variant import variant_for
-
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
 def give_cpu_tensors_to(kernel):
@@ -80,7 +77,8 @@ class NoDevice:
 
     def __init__(self, architecture):
         self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
-        self.get_current_device = self.get_current_stream = lambda *_: 0
+        self.get_current_device = lambda: architecture  # Triton keeps a compiler for each device
+        self.get_current_stream = lambda device: 0
 
 
 def compile_kernels(architecture):
@@ -88,11 +86,6 @@ def compile_kernels(architecture):
 
     def compile_only(kernel, *arguments, **options):
         result = run(kernel, *arguments, **options | {"warmup": True})
-        assert result.metadata.shared <= SHARED_BYTES[architecture], (
-            result.name,
-            result.metadata.shared,
-            arguments[-5:],
-        )
         compiled[result.name] = result
 
     triton.runtime.driver.set_active(NoDevice(architecture))
@@ -102,17 +95,14 @@ def compile_kernels(architecture):
     planner.write_reach(keys, slots)
     expected = {"plan_kernel", "reach_kernel", "forward_kernel", "delta_kernel", "one_pass_kernel", "backward_kernel"}
 
-    # Only sm_86 is short of shared memory, so it takes every row of the table.
-    rows = [(*row, "holes") for row in (TILES if architecture == 86 else [(2, 128)])]
-    for element_bytes, size, cuts in [*rows, (2, 128, "branches")]:
-        dtype = torch.bfloat16 if element_bytes == 2 else torch.float32
-        query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (4, 1))
+    query, key = (torch.empty(16, heads, 128, dtype=torch.bfloat16) for heads in (4, 1))
+    for cuts in ("holes", "branches"):
         arguments = Arguments(query, key, key, None, None, queries, keys, slots, cuts, 1.0, 0.0, 0.0)
         out, lse = torch.empty_like(query), torch.empty(4, 16)
         variant = variant_for(check(arguments), architecture, tf32=False)
         tensors = Upstream(out, None, out, lse), empty_gradients(arguments, lse)
         portable.forward(arguments, variant, out, lse, only_irregular=False)
-        portable.backward(arguments, variant, *tensors, only_irregular=False)
+        portable.backward(arguments, variant, *tensors)
         if architecture == 90 and is_tested_triton():
             from packattn.triton_kernels.hopper import launch
 

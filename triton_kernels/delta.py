@@ -1,43 +1,71 @@
 """The backward's first launch, which prepares the documents that span several key tiles.
 
-It writes each row's delta from the output, and the zero `dq` of queries that no key tile will visit.
+It writes each row's delta from the output, the zero `dq` of queries that no key tile will visit, and the rows'
+normalisers, which huge_scores.py describes.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
 from packattn.triton_kernels.compat.launcher import cached_kernel
+from packattn.triton_kernels.huge_scores import correct_huge_rows, is_huge, pack_normalisers
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, grid_size, load_slot, slots_over
-from packattn.triton_kernels.tiles import Rows, View, load_tile, query_rows, row_offsets, store_tile, zeros
+from packattn.triton_kernels.tiles import Inputs, Rows, View, load_tile, query_rows, row_offsets, store_tile, zeros
 from packattn.triton_kernels.variant import Variant
 from packattn.triton_kernels.weights import finish_delta
 
 CLEAR_BLOCK = tl.constexpr(512)
 TILE_BYTES = tl.constexpr(8192)
-OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
+# The cap is what the usual work needs. Without it the rare work on huge scores would halve the occupancy.
+OPTIONS = {"num_warps": 4, "num_stages": 1, "maxnreg": 56, "enable_fp_fusion": True}
 
 
-@cached_kernel(triton.jit, unaligned=["grad_lse"])
+@cached_kernel(triton.jit, unaligned=["lse", "grad_lse", "sinks"])
 def delta_kernel(
     out: tl.tensor,
     grad_out: tl.tensor,
+    lse: tl.tensor,
     grad_lse: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    sinks: tl.tensor,
     spans: tl.tensor,
+    key_spans: tl.tensor,
     slots: tl.tensor,
     delta: tl.tensor,
+    normalisers: tl.tensor,
     grad_query: tl.tensor,
     counters: tl.tensor,
     batch_stride: tl.int64,
     token_stride: tl.int64,
     head_stride: tl.int64,
+    query_batch_stride: tl.int64,
+    query_token_stride: tl.int64,
+    query_head_stride: tl.int64,
+    key_batch_stride: tl.int64,
+    key_token_stride: tl.int64,
+    key_head_stride: tl.int64,
     tokens: tl.int32,
+    key_tokens: tl.int32,
     counter_count: tl.int32,
+    scale: tl.tensor,
+    softcap: tl.tensor,
     V: tl.constexpr,
     SHORT: tl.constexpr,
 ) -> None:
-    """The strides are those of `grad_out`. Also clears `counters`, which spares the next launch a fill of its own."""
+    """The first three strides are those of `grad_out`.
+
+    `counters` are the Hopper backward's, and clearing them here spares it a launch. It reads only the normalisers of
+    huge rows, so the rest are written only if the portable backward will run.
+    """
+    inputs = Inputs(
+        View(query, query_batch_stride, query_token_stride, query_head_stride),
+        View(key, key_batch_stride, key_token_stride, key_head_stride),
+        View(None, 0, 0, 0), spans, key_spans, slots, sinks, None, scale, softcap, None, None,
+    )  # fmt: skip
     program, stride = tl.program_id(0), tl.num_programs(0)
     if counters is not None:
         for start in range(program * CLEAR_BLOCK, counter_count, stride * CLEAR_BLOCK):
@@ -49,15 +77,18 @@ def delta_kernel(
     grad_outs = View(grad_out, batch_stride, token_stride, head_stride)
     # From the last slot to the first, which leaves in the L2 what the next launch starts with.
     items = slots_over(slots, SHORT) * V.heads
+    huge = tl.zeros([SLOT_TOKENS], tl.int1)
     for countdown in range(program, items, stride):
-        item = items - 1 - countdown
-        slot, head = load_slot(slots, item // V.heads), item % V.heads
-        # A slot has `SLOT_TOKENS` rows for each head of a group.
-        start = ((item // V.heads - slot.first_slot) * V.group + head % V.group) * SLOT_TOKENS
+        slot, key_head, start = _locate(slots, items - 1 - countdown, V)
+        rows = query_rows(spans, tokens, slot, key_head, start, V, SLOT_TOKENS)
+        saved_lse = tl.load(lse + row_offsets(rows, tokens, V), rows.real, 0.0)
+        if counters is None or V.holes:
+            uncorrected = pack_normalisers(saved_lse, tl.zeros_like(saved_lse))
+            tl.store(normalisers + row_offsets(rows, tokens, V), uncorrected, rows.real & ~is_huge(saved_lse))
         for first_row in range(
             start, tl.minimum(start + SLOT_TOKENS, (slot.query_end - slot.query_begin) * V.group), ROWS
         ):
-            queries = query_rows(spans, tokens, slot, head // V.group, first_row, V, ROWS)
+            queries = query_rows(spans, tokens, slot, key_head, first_row, V, ROWS)
             products = load_tile(outs, queries, V, True).to(tl.float32) * load_tile(grad_outs, queries, V, True).to(
                 tl.float32
             )
@@ -65,6 +96,21 @@ def delta_kernel(
             blind = queries.real & (queries.begin >= queries.end)
             queries = Rows(queries.batch, queries.tokens, queries.heads, blind, queries.begin, queries.end)
             store_tile(grad_queries, queries, zeros(ROWS, V.head_block), V, False)
+        huge |= is_huge(saved_lse)
+
+    # In a loop of its own, so that it takes no registers from the one above.
+    if tl.max(huge.to(tl.int32)):
+        for countdown in range(program, items, stride):
+            correct_huge_rows(
+                inputs, lse, normalisers, (tokens, key_tokens), *_locate(slots, items - 1 - countdown, V), V
+            )
+
+
+@triton.jit
+def _locate(slots: tl.tensor, item: tl.tensor, V: tl.constexpr) -> tuple:
+    """An item's slot, key head and first row. A slot has `SLOT_TOKENS` rows for each head of a group."""
+    slot, head = load_slot(slots, item // V.heads), item % V.heads
+    return slot, head // V.group, ((item // V.heads - slot.first_slot) * V.group + head % V.group) * SLOT_TOKENS
 
 
 @triton.jit
@@ -79,14 +125,24 @@ def prepare(
     gradients: Gradients,
     counters: Tensor | None,
     short: int,
-) -> None:
-    """Prepare the irregular documents, and those longer than `short`. `out` must be contiguous."""
-    out, grad_out, grad_lse = upstream.out, upstream.grad_out, upstream.grad_lse
+) -> Tensor:
+    """Prepare the irregular documents and those longer than `short`, and return the normalisers."""
+    grad_out, grad_lse, out, lse = upstream  # all but `grad_out` are contiguous
+    query, key, sinks = arguments.query, arguments.key, arguments.sinks
+    normalisers = torch.empty_like(lse, dtype=torch.int64)
     delta_kernel.launch(
         out.get_device(),
-        (variant, out.dtype, short, grad_lse is None, counters is None),
+        (variant, out.dtype, short, grad_lse is None, sinks is None, counters is None),
         grid_size(arguments.slots, variant.heads),
-        (out, grad_out, grad_lse, arguments.queries, arguments.slots, gradients.delta, gradients.query, counters),
-        (*strides(grad_out), out.shape[-3], 0 if counters is None else counters.numel(), variant, short),
+        (
+            *(out, grad_out, lse, grad_lse, query, key, sinks, arguments.queries, arguments.keys, arguments.slots),
+            *(gradients.delta, normalisers, gradients.query, counters),
+        ),
+        (
+            *(*strides(grad_out), *strides(query), *strides(key), out.shape[-3], key.shape[-3]),
+            *(0 if counters is None else counters.numel(), arguments.score_scale, float(arguments.softcap)),
+            *(variant, short),
+        ),
         OPTIONS,
     )
+    return normalisers

@@ -41,7 +41,8 @@ class Backward(NamedTuple):
     grad_query: View
     grad_key: View
     grad_value: View
-    lse: Any
+    normalisers: Any
+    """Shaped like `lse`. huge_scores.py describes them."""
     grad_lse: Any
     delta: Any
 
@@ -118,6 +119,13 @@ def load_tile(view: View, rows: Rows, V: tl.constexpr, VALUES: tl.constexpr) -> 
 
 
 @triton.jit
+def load_columns(view: View, rows: Rows, first: tl.tensor, V: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Load some columns of queries or keys."""
+    inside = rows.real[:, None] & (first + tl.arange(0, COLUMNS) < V.head_size)[None, :]
+    return tl.load(_addresses(view, rows, V, COLUMNS) + first, inside, 0.0)
+
+
+@triton.jit
 def store_tile(view: View, rows: Rows, tile: tl.tensor, V: tl.constexpr, VALUES: tl.constexpr) -> None:
     """Store rows, with exact zeros for those whose span is empty."""
     SIZE: tl.constexpr = V.value_size if VALUES else V.head_size
@@ -134,7 +142,12 @@ def row_offsets(rows: Rows, tokens: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, V: tl.constexpr, total: tl.tensor = None) -> tl.tensor:
-    return tl.dot(a, b, total, input_precision=V.precision)
+    if a.shape[1] >= 16:
+        return tl.dot(a, b, total, input_precision=V.precision)
+    else:
+        # Too short for `tl.dot`. Only the largest heads take such tiles, to fit shared memory.
+        product = tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+        return product if total is None else total + product
 
 
 @triton.jit

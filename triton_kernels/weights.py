@@ -41,9 +41,9 @@ def score(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, V: tl.const
 
 
 @triton.jit
-def exponent(scores: tl.tensor, lse: tl.tensor) -> tl.tensor:
-    """The weights' base-2 logarithms, given the lse. The bound keeps them finite if a huge score rounds otherwise."""
-    return tl.minimum(scores - lse, 0.0, propagate_nan=tl.PropagateNan.ALL) * LOG2E
+def exponent(shifted: tl.tensor, corrections: tl.tensor) -> tl.tensor:
+    """The weights' base-2 logarithms, from `score - lse`. The bound is for a score that the forward rounded lower."""
+    return tl.minimum(tl.fma(shifted, LOG2E, corrections), 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit

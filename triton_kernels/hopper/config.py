@@ -12,6 +12,7 @@ from packattn.triton_kernels.variant import Variant
 
 TILE = gl.constexpr(64)
 """The rows of a step, the keys of a consumer, and the columns of a panel of `dq`."""
+PANEL_BYTES = 4 * TILE.value**2
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,25 @@ class Config:
     """Of queries, and of their `dS`. A consumer that skips steps relies on the two being equal."""
     registers: tuple[int, int, int]
     """Of a thread in a consumer, in the warpgroup for `dq`, and in the single warps."""
+
+    def tiles(self, query_tokens: int, key_tokens: int) -> int:
+        """Room for the partial sums of `dq` by tile, with a ragged last tile for each document that has any.
+
+        Only a document of several key tiles has partial sums, so the number of keys bounds the ragged tiles.
+        """
+        return (query_tokens // self.tokens + key_tokens // self.keys) * self.packs
+
+    def tiles_fit(self, query_tokens: int, key_tokens: int) -> bool:
+        """Whether that room is within the memory bound, less an eighth for the plan and the words of each row."""
+        variant = self.variant
+        rows = query_tokens * variant.heads + key_tokens * variant.key_heads
+        tensors_and_gradients = 2 * rows * (variant.head_size + variant.value_size) * variant.element_bytes
+        return self.tiles(query_tokens, key_tokens) * self.panels * PANEL_BYTES <= tensors_and_gradients * 7 / 8
+
+    @functools.cached_property
+    def has_rows(self) -> bool:
+        """Whether some call could need its partial sums by row. Only then is the code for that compiled."""
+        return not (self.tiles_fit(self.tokens, 0) and self.tiles_fit(0, self.keys))
 
 
 class Schedule(NamedTuple):

@@ -12,7 +12,8 @@ from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.hopper.barriers import stage_of
 from packattn.triton_kernels.hopper.config import TILE
 from packattn.triton_kernels.hopper.memory import Arguments, Buffers, ClippedMap, product_layout, store_box, zeros
-from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step
+from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step, locate_rows
+from packattn.triton_kernels.huge_scores import HUGE_LSE, is_huge, load_normalisers
 from packattn.triton_kernels.plan.slots import load_spans
 from packattn.triton_kernels.weights import LOG2E, NEVER, exponent, score
 
@@ -102,6 +103,16 @@ def load_key_spans(args: Arguments, item: Item, HALF: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _load_corrections(args: Arguments, step: Step, lse: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    # Only a column's low 3 bits come from the thread, so two addresses and constant offsets serve all 16 loads.
+    # The copy depends on the step, which keeps the compiler from holding those addresses through every step.
+    columns = indices(1)
+    low = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [columns & 7, step.begin], gl.int32, True, 1)
+    offsets, _ = locate_rows(args, step, low.to(gl.uint32), C)
+    return load_normalisers(args.normalisers + offsets + (columns & ~7) // C.pack, is_huge(lse))[1]
+
+
+@gluon.jit
 def find_exponents(
     args: Arguments,
     buffers: Buffers,
@@ -117,7 +128,11 @@ def find_exponents(
     V: gl.constexpr = C.variant
     scores, slope = score(products, args.scale, args.softcap, V)
     if step.flags & LARGE:
-        exponents = exponent(scores, lse[None, :])
+        shifted = scores - lse[None, :]
+        if gl.max(gl.abs(lse)) >= HUGE_LSE:
+            exponents = exponent(shifted, _load_corrections(args, step, load_by_query(buffers.lses, use), C)[None, :])
+        else:
+            exponents = exponent(shifted, 0.0)
     elif V.softcap:
         exponents = gl.fma(scores, LOG2E, lse[None, :])
     else:

@@ -25,7 +25,7 @@ from packattn.triton_kernels.variant import Variant
 
 # Four warpgroups share the register file.
 OPTIONS = {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": False, **SCHEDULING}
-BOX_LAYOUT = tile_layout(5)
+BOX_LAYOUTS = {2: tile_layout(5), 4: tile_layout(5, 32)}  # by element bytes
 
 
 @gluon.jit
@@ -43,6 +43,7 @@ def hopper_backward_kernel(
     slots: gl.tensor,
     sinks: gl.tensor,
     lse: gl.tensor,
+    normalisers: gl.tensor,
     grad_lse: gl.tensor,
     delta: gl.tensor,
     counters: gl.tensor,
@@ -55,12 +56,14 @@ def hopper_backward_kernel(
     grad_value: gl.tensor,
     grad_query: gl.tensor,
     partial_map: gl.tensor,
+    row_map: gl.tensor,
     query_batch: gl.int32,
     grad_out_batch: gl.int32,
     key_batch: gl.int32,
     value_batch: gl.int32,
     query_tokens: gl.int32,
     key_tokens: gl.int32,
+    by_row: gl.int32,
     scale: gl.tensor,
     softcap: gl.tensor,
     C: gl.constexpr,
@@ -108,8 +111,8 @@ def hopper_backward_kernel(
         ClippedMap(query, query_batch), ClippedMap(grad_out, grad_out_batch),
         ClippedMap(key, key_batch), ClippedMap(value, value_batch),
         ClippedMap(grad_key, key_tokens), ClippedMap(grad_value, key_tokens), ClippedMap(grad_query, query_tokens),
-        partial_map, query_spans, key_spans, slots,
-        sinks, lse, grad_lse, delta, counters, partials, query_tokens, key_tokens, scale, softcap,
+        partial_map, ClippedMap(row_map, query_tokens), by_row, query_spans, key_spans, slots,
+        sinks, lse, normalisers, grad_lse, delta, counters, partials, query_tokens, key_tokens, scale, softcap,
     )  # fmt: skip
     gl.warp_specialize(
         [
@@ -138,15 +141,17 @@ def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _clipped(tensor: Tensor, box: list[int]) -> UncheckedDescriptor:
-    shape, extent = tensor.shape, EXTENT.value
+def _clipped(tensor: Tensor, box: list[int], memory: Tensor | None = None) -> UncheckedDescriptor:
+    """The map of a tensor, or of other `memory` with the same shape and strides."""
+    memory = tensor if memory is None else memory
+    shape, extent, element_bytes = tensor.shape, EXTENT.value, memory.element_size()
     token, head = tensor.stride()[-3:-1]
     return UncheckedDescriptor(
-        tensor,
+        memory,
         [extent + 1, extent + 1, extent, shape[-2], shape[-1]],
-        [2**33 - token, token, token, head, 1],
+        [2**34 // element_bytes - token, token, token, head, 1],
         box,
-        BOX_LAYOUT,
+        BOX_LAYOUTS[element_bytes],
     )
 
 
@@ -156,7 +161,7 @@ def _batch_tokens(tensor: Tensor) -> int:
 
 
 def backward(arguments: records.Arguments, variant: Variant, upstream: Upstream, gradients: Gradients) -> None:
-    """Prepare delta for every document that needs it, and find the gradients of all but those with holes."""
+    """Find every gradient. Documents with holes, and short ones past head size 128, take the portable kernels."""
     query, key, value = arguments.query, arguments.key, arguments.value
     grad_out, grad_lse, out, lse = upstream
     device, tile = out.get_device(), TILE.value
@@ -164,27 +169,33 @@ def backward(arguments: records.Arguments, variant: Variant, upstream: Upstream,
     batch, query_tokens, _ = arguments.queries.shape
     key_tokens = arguments.keys.shape[1]
     plan = arguments.queries, arguments.keys, arguments.slots
-    tiles = (batch * query_tokens // config.tokens + batch * key_tokens // config.keys + 1) * config.packs
-    counters, partials = (
-        arguments.slots.new_empty(1 + tiles),
-        lse.new_empty(tiles * config.panels * PARTIAL_BOX[0], PARTIAL_BOX[1]),
-    )
-    delta_pass.prepare(arguments, variant, upstream, gradients, counters, config.short)
+    tokens = batch * query_tokens, batch * key_tokens
+    tiles, by_row = config.tiles(*tokens), config.has_rows and not config.tiles_fit(*tokens)
+    # Never empty, since a tensor map needs an address.
+    partials = lse.new_empty(query.numel() if by_row else max(tiles * config.panels * tile**2, 4))
+    counters = arguments.slots.new_empty(1 + tiles)
+    normalisers = delta_pass.prepare(arguments, variant, upstream, gradients, counters, config.short)
     if config.halves == 1:
         portable.backward_short(arguments, variant, upstream, gradients)
     query_box, key_box = [1, 1, config.tokens, config.pack, config.size], [1, 1, tile, 1, config.size]
+    panel_box, partial_rows = [*query_box[:4], tile], max(tiles * config.panels, 1) * PARTIAL_BOX[0]
     hopper_backward_kernel.launch(
         device,
         (config, out.dtype, arguments.sinks is None, grad_lse is None),
         processors(device),
-        (*plan, arguments.sinks, lse, grad_lse, gradients.delta, counters, partials),
+        (*plan, arguments.sinks, lse, normalisers, grad_lse, gradients.delta, counters, partials),
         (
             *[_clipped(tensor, query_box) for tensor in (query, grad_out)],
             *[_clipped(tensor, key_box) for tensor in (key, value, gradients.key, gradients.value)],
-            _clipped(gradients.query, [*query_box[:4], tile]),
-            UncheckedDescriptor(partials, list(partials.shape), [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT),
+            _clipped(gradients.query, panel_box),
+            UncheckedDescriptor(
+                partials, [partial_rows, PARTIAL_BOX[1]], [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT
+            ),
+            _clipped(gradients.query, panel_box, partials) if config.has_rows else None,
             *(map(_batch_tokens, (query, grad_out, key, value)) if batch > 1 else (0, 0, 0, 0)),
-            *(query_tokens, key_tokens, arguments.score_scale, float(arguments.softcap), config),
+            *(query_tokens, key_tokens, int(by_row), arguments.score_scale, float(arguments.softcap), config),
         ),
         OPTIONS,
     )
+    if variant.holes:
+        portable.backward_long(arguments, variant, upstream, gradients, normalisers, portable.IRREGULAR_CLASS)

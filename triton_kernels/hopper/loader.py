@@ -21,6 +21,7 @@ from packattn.triton_kernels.hopper.messages import (
     Item,
     Step,
     half_keys,
+    locate_rows,
     next_item,
     send,
     uniform,
@@ -61,9 +62,7 @@ def _send_step(
     LONG: gl.constexpr,
 ) -> None:
     if LONG:
-        rows = gl.arange(0, TILE, LANES)
-        tokens = step.begin + rows // C.pack
-        offsets = (step.batch * C.variant.heads + step.head + rows % C.pack) * args.query_tokens + tokens
+        offsets, tokens = locate_rows(args, step, gl.arange(0, TILE, LANES), C)
         lse, delta = (
             gl.load(args.lse + offsets, tokens < step.end, 0.0),
             gl.load(args.delta + offsets, tokens < step.end, 0.0),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from packattn.triton_kernels.compat.gluon import load_from_global, reinterpret, store_to_global
+from packattn.triton_kernels.compat.gluon import add_to_global, load_from_global, reinterpret, store_to_global
 from packattn.triton_kernels.hopper.config import TILE
 
 EXTENT = gl.constexpr(2**30)
@@ -27,11 +27,15 @@ class Arguments(NamedTuple):
     grad_value: ClippedMap
     grad_query: ClippedMap
     partial_map: Any
+    row_map: ClippedMap
+    """The same memory as `partial_map`, for a call that keeps its partial sums `by_row`."""
+    by_row: Any
     query_spans: Any
     key_spans: Any
     slots: Any
     sinks: Any
     lse: Any
+    normalisers: Any
     grad_lse: Any
     delta: Any
     counters: Any
@@ -70,15 +74,15 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def tile_layout(rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=rank)
+def tile_layout(rank: int, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=rank)
 
 
 @gluon.jit
 def _box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr) -> gl.tuple:
     batch, begin, end, head = place
     at = [EXTENT, batch * tensor.batch_tokens + end, EXTENT - (end - begin), head, COLUMN]
-    return at, reinterpret(tile, tile.dtype, tensor.descriptor.block_shape, tile_layout(5))
+    return at, reinterpret(tile, tile.dtype, tensor.descriptor.block_shape, tensor.descriptor.layout)
 
 
 @gluon.jit
@@ -94,3 +98,9 @@ def load_box(
 def store_box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr = 0) -> None:
     at, box = _box(tensor, tile, place, COLUMN)
     store_to_global(tensor.descriptor, at, box)
+
+
+@gluon.jit
+def add_box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr) -> None:
+    at, box = _box(tensor, tile, place, COLUMN)
+    add_to_global(tensor.descriptor, at, box)

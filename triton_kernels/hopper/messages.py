@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from packattn.triton_kernels.hopper.barriers import Barriers, stage_of, wait
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import Buffers
+from packattn.triton_kernels.hopper.memory import Arguments, Buffers
 
 
 class Item(NamedTuple):
@@ -97,3 +97,10 @@ def next_item(buffers: Buffers, barriers: Barriers, use: gl.tensor) -> Item:
 def half_keys(item: Item, HALF: gl.constexpr) -> gl.tuple:
     """Where a half's keys lie, as `load_box` and `store_box` take it."""
     return item.batch, item.key_begin + HALF * TILE * (1 - item.short), item.key_end, item.head + HALF * item.short
+
+
+@gluon.jit
+def locate_rows(args: Arguments, step: Step, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Where some rows of a step lie in a tensor shaped like `lse`, and their tokens."""
+    tokens = step.begin + rows // C.pack
+    return (step.batch * C.variant.heads + step.head + rows % C.pack) * args.query_tokens + tokens, tokens

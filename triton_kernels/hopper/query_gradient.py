@@ -2,6 +2,9 @@
 
 The first key tile to visit some queries stores a partial sum, later ones add to it in turn, and the last starts from it
 and writes the gradient.
+
+The partial sums lie in global memory in one of two ways, which give the same bits. *By tile* is the faster, and takes a
+whole tile for a document's last queries, however few. *By row* is shaped like `dq`. `launch.py` chooses for each call.
 """
 
 from triton.experimental import gluon
@@ -17,7 +20,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from packattn.triton_kernels.compat.gluon import add_to_global, barrier, reinterpret, store_to_global
 from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait, wait_for_previous
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import Arguments, Buffers, product_layout, store_box, tile_layout, zeros
+from packattn.triton_kernels.hopper.memory import (
+    Arguments,
+    Buffers,
+    add_box,
+    product_layout,
+    store_box,
+    tile_layout,
+    zeros,
+)
 from packattn.triton_kernels.hopper.messages import (
     BOTH,
     FINAL,
@@ -25,6 +36,7 @@ from packattn.triton_kernels.hopper.messages import (
     MOVERS,
     PRECEDES,
     SKIPPED_SHIFT,
+    Step,
     next_step,
     uniform,
 )
@@ -42,6 +54,11 @@ def _execute(INSTRUCTION: gl.constexpr) -> None:
 @gluon.jit
 def _as_partial(args: Arguments, buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
     return reinterpret(stage_of(buffers.panels, use), gl.float32, args.partial_map.block_shape, args.partial_map.layout)
+
+
+@gluon.jit
+def _as_rows(buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
+    return reinterpret(stage_of(buffers.panels, use), gl.float32, [TILE, TILE], tile_layout(2, 32))
 
 
 @gluon.jit
@@ -64,6 +81,17 @@ def _load_partial(partial: gl.tensor) -> gl.tensor:
     # Four registers at a time, from the address of the first.
     LOAD: gl.constexpr = "ld.relaxed.gpu.global.v4.f32 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(LOAD, "=f,=f,=f,=f,l,l,l,l", [addresses], gl.float32, False, 4)
+
+
+@gluon.jit
+def _load_rows(args: Arguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
+    V: gl.constexpr = C.variant
+    rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(TILE)))[:, None]
+    columns = PANEL * TILE + gl.arange(0, TILE, gl.SliceLayout(0, product_layout(TILE)))[None, :]
+    tokens = step.begin + rows // C.pack
+    offsets = (step.batch * args.query_tokens + tokens) * V.heads + step.head + rows % C.pack
+    addresses = args.partials + offsets.to(gl.int64) * V.head_size + columns
+    return gl.load(addresses, (tokens < step.end) & (columns < V.head_size), 0.0, volatile=True)
 
 
 @gluon.jit
@@ -95,7 +123,10 @@ def form_grad_queries(args: Arguments, buffers: Buffers, barriers: Barriers, C: 
             if finishes:
                 if panel == 0:
                     wait(barriers.turn, use)
-                total = _load_partial(args.partials + (step.tile.to(gl.int64) * PANELS + panel) * (TILE * TILE))
+                if C.has_rows and args.by_row != 0:
+                    total = _load_rows(args, step, C, panel)
+                else:
+                    total = _load_partial(args.partials + (step.tile.to(gl.int64) * PANELS + panel) * (TILE * TILE))
             if panel == 0:
                 wait(barriers.scores_full, use)
             if C.halves == 2 and flags & BOTH == BOTH:
@@ -114,7 +145,10 @@ def form_grad_queries(args: Arguments, buffers: Buffers, barriers: Barriers, C: 
             panel_use = use * PANELS + panel
             wait_for_previous(barriers.panel_empty, panel_use)
             if flags & PRECEDES:
-                _as_partial(args, buffers, panel_use).store(_in_register_order(total))
+                if C.has_rows and args.by_row != 0:
+                    _as_rows(buffers, panel_use).store(total)
+                else:
+                    _as_partial(args, buffers, panel_use).store(_in_register_order(total))
             else:
                 _as_gradient(buffers, panel_use).store((total * args.scale).to(buffers.panels.dtype))
             fence_async_shared()
@@ -143,9 +177,14 @@ def move_panels(
         for panel in gl.static_range(PANELS):
             panel_use, at = use * PANELS + panel, [(step.tile * PANELS + panel) * args.partial_map.block_shape[0], 0]
             wait(barriers.panel_full, panel_use)
+            place = (step.batch, step.begin, step.end, step.head)
             if step.flags & PRECEDES == 0:
-                place = (step.batch, step.begin, step.end, step.head)
                 store_box(args.grad_query, _as_gradient(buffers, panel_use), place, panel * TILE)
+            elif C.has_rows and args.by_row != 0:
+                if step.flags & FOLLOWS:
+                    add_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
+                else:
+                    store_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
             elif step.flags & FOLLOWS:
                 add_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
             else:

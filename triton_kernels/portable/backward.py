@@ -7,6 +7,7 @@ programs add to the same gradient.
 import triton
 import triton.language as tl
 
+from packattn.triton_kernels.huge_scores import load_normalisers
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot
 from packattn.triton_kernels.portable.traversal import locate_item, over_key_tiles
 from packattn.triton_kernels.tiles import (
@@ -33,11 +34,10 @@ from packattn.triton_kernels.weights import (
 @triton.jit
 def _load_queries(inputs: Inputs, backward: Backward, tokens: tl.tuple, queries: Rows, V: tl.constexpr) -> tuple:
     offsets = row_offsets(queries, tokens[0], V)
-    lse, delta = (
-        tl.load(backward.lse + offsets, queries.real, 0.0),
-        tl.load(backward.delta + offsets, queries.real, 0.0),
-    )
-    return load_tile(inputs.query, queries, V, False), load_tile(backward.grad_out, queries, V, True), lse, delta
+    lse, corrections = load_normalisers(backward.normalisers + offsets, queries.real)
+    delta = tl.load(backward.delta + offsets, queries.real, 0.0)
+    query, grad_out = load_tile(inputs.query, queries, V, False), load_tile(backward.grad_out, queries, V, True)
+    return query, grad_out, (lse, corrections, delta)
 
 
 @triton.jit
@@ -45,15 +45,15 @@ def _differentiate(
     inputs: Inputs,
     products: tl.tensor,
     grad_weights: tl.tensor,
-    lse: tl.tensor,
-    delta: tl.tensor,
+    row_terms: tl.tuple,
     mask: tl.tensor,
     kept: tl.tensor,
     V: tl.constexpr,
 ) -> tuple:
     """The weights after dropout, and the gradient of the scaled products."""
+    lse, corrections, delta = row_terms
     scores, slope = score(products, inputs.scale, inputs.softcap, V)
-    weights = tl.where(mask, tl.exp2(exponent(scores, lse)), 0.0)
+    weights = tl.where(mask, tl.exp2(exponent(scores - lse, corrections)), 0.0)
     return drop(inputs, weights, kept, V), weights * slope * (drop(inputs, grad_weights, kept, V) - delta)
 
 
@@ -61,11 +61,13 @@ def _differentiate(
 def _add_query_gradient(
     total: tl.tensor, held: tl.tuple, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr
 ) -> tl.tensor:
-    query, grad_out, lse, delta = held
+    query, grad_out, row_terms = held
     key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
     products, grad_weights = multiply(query, key.T, V), multiply(grad_out, value.T, V)
     mask, kept = visible(queries, keys, V), survivors(inputs, queries, keys, V, False)
-    _, grad_scores = _differentiate(inputs, products, grad_weights, lse[:, None], delta[:, None], mask, kept, V)
+    _, grad_scores = _differentiate(
+        inputs, products, grad_weights, [term[:, None] for term in row_terms], mask, kept, V
+    )
     return multiply(grad_scores.to(key.dtype), key, V, total)
 
 
@@ -96,11 +98,11 @@ def _key_gradients(
     begin, end = hull(keys)
     for first_row in range((begin - slot.query_begin) * V.group, (end - slot.query_begin) * V.group, ROWS):
         queries = query_rows(inputs.query_spans, tokens[0], slot, keys.heads, first_row, V, ROWS)
-        query, grad_out, lse, delta = _load_queries(inputs, backward, tokens, queries, V)
+        query, grad_out, row_terms = _load_queries(inputs, backward, tokens, queries, V)
         products, grad_weights = multiply(key, query.T, V), multiply(value, grad_out.T, V)
         mask, kept = visible(keys, queries, V), survivors(inputs, queries, keys, V, True)
         weights, grad_scores = _differentiate(
-            inputs, products, grad_weights, lse[None, :], delta[None, :], mask, kept, V
+            inputs, products, grad_weights, [term[None, :] for term in row_terms], mask, kept, V
         )
         grad_value = multiply(weights.to(query.dtype), grad_out, V, grad_value)
         grad_key = multiply(grad_scores.to(query.dtype), query, V, grad_key)

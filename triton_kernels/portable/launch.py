@@ -63,12 +63,12 @@ def forward(arguments: Arguments, variant: Variant, out: Tensor, lse: Tensor, on
 
 
 def _backward_arguments(
-    arguments: Arguments, upstream: Upstream, gradients: Gradients
+    arguments: Arguments, upstream: Upstream, gradients: Gradients, normalisers: Tensor | None = None
 ) -> tuple[Inputs, Backward, int, int]:
     views = map(_view, (upstream.grad_out, gradients.query, gradients.key, gradients.value))
     return (
         _inputs(arguments),
-        Backward._make([*views, upstream.lse, upstream.grad_lse, gradients.delta]),
+        Backward._make([*views, normalisers, upstream.grad_lse, gradients.delta]),
         *_tokens(arguments),
     )
 
@@ -81,17 +81,29 @@ def backward_short(arguments: Arguments, variant: Variant, upstream: Upstream, g
     )
 
 
-def backward(
-    arguments: Arguments, variant: Variant, upstream: Upstream, gradients: Gradients, only_irregular: bool = False
-) -> None:
-    """With `only_irregular`, the caller has prepared delta."""
-    _, short, by_query, by_key = tiles_for(variant)
-    if not only_irregular:
-        delta.prepare(arguments, variant, upstream, gradients, None, short.keys)
-    if not only_irregular and short.keys:
+def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradients: Gradients) -> None:
+    short = tiles_for(variant).short.keys
+    normalisers = delta.prepare(arguments, variant, upstream, gradients, None, short)
+    if short:
         backward_short(arguments, variant, upstream, gradients)
-    last_class = IRREGULAR_CLASS if only_irregular else last_class_over(short.keys)
+    backward_long(arguments, variant, upstream, gradients, normalisers, last_class_over(short))
+
+
+def backward_long(
+    arguments: Arguments,
+    variant: Variant,
+    upstream: Upstream,
+    gradients: Gradients,
+    normalisers: Tensor,
+    last_class: int,
+) -> None:
+    """The gradients of the documents in the classes up to `last_class`, which the delta pass has prepared."""
+    _, _, by_query, by_key = tiles_for(variant)
     sides = by_query.rows, by_query.keys, by_key.rows, by_key.keys
     backward_kernel[(grid_size(arguments.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
-        *_backward_arguments(arguments, upstream, gradients), last_class, variant, *sides, **_options(by_query)
+        *_backward_arguments(arguments, upstream, gradients, normalisers),
+        last_class,
+        variant,
+        *sides,
+        **_options(by_query),
     )

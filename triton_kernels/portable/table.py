@@ -39,6 +39,11 @@ TILES = {
 }
 
 
+# tf32 products want a second, transposed copy of some tiles.
+TF32_TILES = TILES | {
+    (4, 256): TILES[4, 256]._replace(short=Tiles(8, 16, 8, 1)),
+    (4, 512): TILES[4, 512]._replace(key_gradient=Tiles(8, 4, 8, 1)),
+}
 # Where Hopper's larger shared memory pays. Measured on an H100.
 HOPPER_TILES = TILES | {
     (2, 256): TILES[2, 256]._replace(query_gradient=Tiles(128, 32, 8, 2), key_gradient=Tiles(64, 64, 8, 2)),
@@ -46,4 +51,5 @@ HOPPER_TILES = TILES | {
 
 
 def tiles_for(variant: Variant) -> TileSet:
-    return (HOPPER_TILES if variant.architecture == 90 else TILES)[variant.element_bytes, variant.block]
+    table = HOPPER_TILES if variant.architecture == 90 else TF32_TILES if variant.tf32 else TILES
+    return table[variant.element_bytes, variant.block]

@@ -72,12 +72,7 @@ def load_portable_forward(signature: Signature) -> Forward:
 def load_gluon_backward(signature: Signature) -> Backward:
     from packattn.triton_kernels.hopper import launch as hopper
 
-    def launch(arguments: Arguments, variant: Variant, upstream: Upstream, gradients: Gradients) -> None:
-        hopper.backward(arguments, variant, upstream, gradients)
-        if variant.holes:
-            portable.backward(arguments, variant, upstream, gradients, only_irregular=True)
-
-    return _load(_backward, launch, signature)
+    return _load(_backward, hopper.backward, signature)
 
 
 def load_portable_backward(signature: Signature) -> Backward:
