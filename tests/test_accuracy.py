@@ -1,5 +1,6 @@
-"""Promise 7: as accurate as FlashAttention, at every tile edge and on inputs that are far from Gaussian."""
+"""Promise 7: errors are bounded by plain attention's, at every tile edge and on inputs that are far from Gaussian."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from configs import CONFIGS, EVERY_ARCH, MAIN, build, each_config
 from oracle import Case, assert_accurate, exact_result, make_case
 
 TILES = (16, 32, 64, 128, 256)
-DRIFT = (2, 5)
+DRIFT = (2, 5)  # only for long documents whose keys or values share a large offset
 
 
 @each_config(every_arch=EVERY_ARCH)
@@ -47,18 +48,37 @@ def test_head_sizes_on_the_cpu(dtype, size):
     assert_accurate(make_case([3, 70], head_size=size, value_size=513 - size, key_heads=1, dtype=dtype))
 
 
-@pytest.mark.cuda
-def test_fp32_uses_tf32_only_while_torch_allows_it():
-    case, matmul = build("fp32", "cuda", [5, 130]), torch.backends.cuda.matmul
+@contextlib.contextmanager
+def allowing_tf32():
+    matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        rough = case.run()
+        yield
     finally:
         matmul.fp32_precision = before
+
+
+@pytest.mark.cuda
+def test_fp32_uses_tf32_only_while_torch_allows_it():
+    case = build("fp32", "cuda", [5, 130])
+    with allowing_tf32():
+        rough = case.run()
     fine = case.run()
     assert_accurate(case, fine)
     for found, expected in zip(rough[:5], fine, strict=False):
         assert 0 < torch.dist(found, expected) < 2**-8 * expected.norm()
+
+
+@pytest.mark.cuda
+@pytest.mark.every_arch
+@pytest.mark.parametrize("size", [256, 512])
+def test_tf32_at_the_largest_head_sizes(size):
+    """There it needs tiles of its own to fit 99 KB of shared memory."""
+    case = build("fp32", "cuda", [5, 40], head_size=size)
+    with allowing_tf32():
+        result = case.run()
+    for found, expected in zip(result[:5], exact_result(case), strict=False):
+        assert torch.dist(found.cpu().double(), expected) < 2**-8 * expected.norm()
 
 
 def test_fp64(device):
@@ -102,7 +122,7 @@ def test_scores_that_are_not_gaussian(device, config, shape):
     else:  # Each tile of keys moves the running maximum, or none does.
         query[..., 0] = 8 if shape == "rising" else -8
         key[..., 0] = torch.linspace(-20, 20, len(key), device=device)[:, None]
-    assert_accurate(case.but(query=query, key=key), factors=DRIFT)
+    assert_accurate(case.but(query=query, key=key))
 
 
 @each_config(MAIN)
@@ -116,6 +136,33 @@ def test_huge_values_stay_finite(device, config, lengths):
         assert_accurate(case.but(query=torch.zeros_like(case.query)), [result.out, *[None] * 5])
 
 
+@each_config(["plain", "size128", "size256", "fp32"], every_arch=["plain"])
+def test_huge_values_give_each_key_one_share(device, config):
+    case = build(config, device, [200], causal=False)
+    case = case.but(**{name: torch.full_like(getattr(case, name), 133120) for name in ("query", "key", "value")})
+    grad_value = case.but(grad_out=torch.ones_like(case.grad_out)).run().grad_value
+    group = case.query.shape[1] // case.key.shape[1]
+    # The weights are rounded to the dtype.
+    torch.testing.assert_close(grad_value, torch.full_like(grad_value, group))
+
+
+@each_config(["plain", "fp16", "odd", "dropout", "fp32"])
+@pytest.mark.parametrize("score", [-(2**27), 2**17, 2**23, 2**25, 2**29])
+def test_keys_that_tie_where_lse_is_too_coarse_to_count_them(device, config, score, parents=None):
+    """Every third query has this score for every key. The rest are ordinary, in the same tiles."""
+    case = build(config, device, [70, 9, 140], scale=0.5, parents=parents)
+    case.query[::3], case.query[..., 0], case.key[..., 0] = 0, 0, 2**15
+    query = case.query.clone()
+    query[::3, :, 0] = score / 2**14
+    result = case.but(query=query).run()
+    assert_accurate(case, [result.out, None, None, None, result.grad_value, None])
+
+
+@each_config(["plain"])
+def test_keys_that_tie_in_a_tree(device, config):
+    test_keys_that_tie_where_lse_is_too_coarse_to_count_them(device, config, 2**25, [-1, 0, 0])
+
+
 @each_config(["plain", "fp16", "size128", "fp32"])
 @pytest.mark.parametrize("score", [-250_000, 250_000])
 def test_equal_scores_far_from_zero_share_the_weight(device, config, score):
@@ -127,14 +174,14 @@ def test_equal_scores_far_from_zero_share_the_weight(device, config, score):
     assert all(part.isfinite().all() for part in result[:5])
     assert_accurate(case.but(query=torch.zeros_like(case.query)), [result.out, *[None] * 5])
     if config != "fp16":  # Plain attention, which sets the bound, overflows.
-        assert_accurate(extreme, result, DRIFT)
+        assert_accurate(extreme, result)
 
 
 @each_config(["plain", "fp32"])
 def test_unequal_scores_far_below_zero(device, config):
     case = build(config, device, [5, 64, 200], scale=0.125)
     level = (250_000 / 0.125 / case.key.shape[2]) ** 0.5
-    assert_accurate(case.but(query=case.query + level, key=case.key - level), factors=DRIFT)
+    assert_accurate(case.but(query=case.query + level, key=case.key - level))
 
 
 @pytest.mark.parametrize("queries", [1, 200])
