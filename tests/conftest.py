@@ -70,3 +70,23 @@ def tiny_model(tmp_path_factory):
     from stand_in import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+class Mode:
+    """Runs a model eagerly, or compiled whole."""
+
+    def __init__(self, compiled):
+        self.compiled = compiled
+
+    def __call__(self, model):
+        return torch.compile(model, fullgraph=True, backend="eager") if self.compiled else model
+
+    def refused(self, pattern):
+        """Under compile a refusal is a RuntimeError."""
+        return pytest.raises(RuntimeError if self.compiled else ValueError, match=f"packattn: .*{pattern}")
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def mode(request):
+    torch.compiler.reset()
+    return Mode(request.param == "compiled")

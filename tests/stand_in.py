@@ -1,5 +1,7 @@
 """A tiny random model with a tokenizer of single bytes, to stand in for a download."""
 
+from string import ascii_lowercase
+
 import tokenizers
 import torch
 import transformers
@@ -15,4 +17,22 @@ def save_tiny_model(folder):
     config = transformers.LlamaConfig(vocab_size=257, num_hidden_layers=1, initializer_range=0.1, **sizes)
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    save_tiny_encoder(folder / "encoder", sizes)
     return str(folder)
+
+
+def save_tiny_encoder(folder, sizes):
+    """A reranker of single letters, whose tokenizer gives pairs their `token_type_ids`."""
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *(before + each for before in ("", "##") for each in ascii_lowercase),
+    ]
+    transformers.BertTokenizer({piece: index for index, piece in enumerate(pieces)}).save_pretrained(folder)
+    config = transformers.BertConfig(
+        vocab_size=len(pieces), num_hidden_layers=1, initializer_range=0.1, num_labels=1, **sizes
+    )
+    transformers.BertForSequenceClassification(config).save_pretrained(folder)

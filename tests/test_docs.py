@@ -24,6 +24,7 @@ PAGES = {
 BLOCK = re.compile(r"^(?P<indent> *)(?P<fence>```+|~~~+) *(?P<name>[^\n]*)\n(?P<body>.*?)^ *(?P=fence)", re.M | re.S)
 SHELLS = ("bash", "sh")
 DOWNLOAD = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODERS = re.compile(r"(cross-encoder|sentence-transformers)/[\w-]*MiniLM[\w-]*")
 FOLDERS = (".ci/", "bench/", "cmake/", "csrc/", "docs/", "examples/", "python/", "tests/", "triton_kernels/")
 
 
@@ -45,7 +46,8 @@ def run_snippets(page, model_folder):
     names = {"__name__": "__main__"}
     with mock.patch("torch.compile", functools.partial(torch.compile, backend=backend)):
         for text in snippets(page):
-            exec(compile(text.replace(DOWNLOAD, model_folder), ROOT / page, "exec"), names)
+            source = ENCODERS.sub(f"{model_folder}/encoder", text.replace(DOWNLOAD, model_folder))
+            exec(compile(source, ROOT / page, "exec"), names)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)])

@@ -3,8 +3,8 @@
 from packattn import hf, packing
 from packattn.api import flash_attn_varlen_func, varlen_attention
 from packattn.distributed.ulysses import gather_tokens, split_tokens, ulysses_attention
-from packattn.hf.batches import document_losses, pad_packed, pool_documents, position_ids_from_mask
 from packattn.hf.check import check_model
+from packattn.hf.helpers import document_losses, pad_packed, pool_documents, position_ids_from_mask
 from packattn.hf.prefixes import PrefixPack, pack_prefixes
 from packattn.hf.split import split_batch
 

@@ -63,6 +63,8 @@ SPECIAL = {
     "neomme": {"head_dim": 16},
     "qwen2_5_vl_text": {"rope_parameters": ROPE | {"mrope_section": [1, 1, 2]}},
     "qwen2_5_vl_vision": {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]},
+    "qwen2_5_omni_text": {"rope_parameters": ROPE | {"mrope_section": [1, 1, 2]}},
+    "qwen3_omni_moe_text": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}},
     "qwen4_exp_text": INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
@@ -98,5 +100,5 @@ def shrink(config, layers=2):
 
 
 def tiny_config(model_type, layers=2, **changes):
-    cls = transformers.CONFIG_MAPPING[model_type]
+    cls = transformers.CONFIG_MAPPING[model_type] if isinstance(model_type, str) else model_type
     return cls(**shrink(cls(), layers) | changes)

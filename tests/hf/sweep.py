@@ -19,7 +19,7 @@ from tqdm import tqdm
 from transformers.models.auto import modeling_auto
 
 import packattn
-from packattn.hf.limits import first_position
+from packattn.hf.traits import first_position
 
 CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MASKED = sorted(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys() - CAUSAL)
@@ -70,13 +70,26 @@ def judge_tree(config, auto):
     pack = packattn.pack_prefixes(sequences, length=64)
     # Without a mask, Moshi's eager attention sees later tokens.
     expected = torch.cat([tiny.alone(eager, [ids], attention_mask=torch.ones_like(ids)[None]) for ids in sequences])
-    with tiny.unwrapped(eager):
-        if attempt(tiny.build(config, "eager", auto), pack.inputs, pack.unpack, expected)[0] in ("exact", "wrong"):
-            return "wrong", "Eager attention takes the tree"
+    if attempt(eager, pack.inputs, pack.unpack, expected)[0] in ("exact", "wrong"):
+        return "wrong", "Eager attention takes the tree"
     try:
         return attempt(tiny.build(config, "packattn", auto), pack.inputs, pack.unpack, expected)
     except Exception as failure:
         return describe(failure)
+
+
+def judge_loss(model, eager, documents, start):
+    """`labels=input_ids` must give the mean of the documents' losses, whether or not the model shifts its labels."""
+    documents = [ids for ids in documents if len(ids) > 1]
+    losses = torch.stack([eager(input_ids=ids[None], labels=ids[None]).loss for ids in documents])
+    batch = tiny.pack(documents, position_ids_start=start)
+    loss = model(**batch | {"labels": batch["input_ids"]}).loss
+    counts = torch.tensor([len(ids) for ids in documents])
+    first = documents[0][None]
+    unshifted = eager(input_ids=first, labels=first.index_fill(1, torch.tensor(0), -100)).loss != losses[0]
+    counts = counts - int(not unshifted)
+    error = tiny.relative_error(loss, (losses * counts).sum() / counts.sum())
+    return ("exact", "") if error < tiny.EXACT else ("wrong", f"Its loss differs by {error:.1e}")
 
 
 @torch.no_grad()
@@ -109,6 +122,10 @@ def judge(model_type, auto=None):
     start = first_position(eager)
     default = run_packed(*tiny.OFFSETS, start=start)
     others = [run_packed(), run_packed("position_ids"), run_packed(*tiny.OFFSETS, use_cache=False)]
+    segments = tiny.pack(documents, return_seq_idx=True)["seq_idx"] + 1
+    others.append(run_packed("position_ids", *tiny.OFFSETS, attention_mask=segments))
+    if default[0] == "exact":
+        others.append(judge_loss(model, eager, documents, start))
     outcomes = [default, *(outcome for outcome in others if outcome[0] != "refused")]
     packed, reason = min(outcomes, key=lambda outcome: OUTCOMES.index(outcome[0]))
     if packed == "exact" and start:

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from shrink import tiny_config
+from test_hf_packing import block_diagonal, with_pictures
+from test_hf_refusals import refused
 from tiny import alone, assert_exact, build, gradients, loss_alone, pack, padded, pair, random_documents, without
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForImageTextToText
 
 import packattn
 
@@ -14,7 +16,9 @@ DOCUMENTS = random_documents()
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt_oss", "roberta"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_check_model_passes_a_good_model_and_leaves_it_as_it_was(name, dtype):
-    model = build(tiny_config(name), "packattn").to(dtype).train().requires_grad_(False)
+    # With every expert in use, rounding cannot change a router's choice.
+    config = tiny_config(name, **({"num_experts_per_tok": 4} if name == "gpt_oss" else {}))
+    model = build(config, "packattn").to(dtype).train().requires_grad_(False)
     assert 0 <= packattn.check_model(model) < (1e-5 if dtype == torch.float32 else 0.05)
     assert all(module.training and not module._forward_hooks for module in model.modules())
     assert model.config.get_text_config()._attn_implementation == "packattn"
@@ -104,12 +108,60 @@ def test_pad_packed_suits_roberta():
     assert_exact(model(**batch)[0][0, :39], alone(eager, DOCUMENTS))
 
 
+@pytest.mark.parametrize("marks", [{}, {"cu_seq_lens_q": torch.tensor([0, 11])}], ids=["unmarked", "offsets"])
+def test_pad_packed_invents_no_positions_for_one_document(marks, mode):
+    model, eager = pair("roberta", AutoModel)
+    batch = packattn.pad_packed({"input_ids": DOCUMENTS[0][None]} | marks, 16, pad_token_id=1)
+    assert_exact(mode(model)(**batch)[0][0, :11], alone(eager, DOCUMENTS[:1]))
+
+
+@pytest.mark.parametrize("lengths", [(18,), (5, 7)], ids=["one document", "two"])
+@pytest.mark.parametrize("marks", ["position_ids", "cu_seq_lens_q"])
+def test_pad_packed_leaves_pictures_and_their_positions_right(lengths, marks):
+    """The 24 tokens are as many as a patch has values."""
+    model, eager = pair("qwen2_5_vl", AutoModelForImageTextToText)
+    documents, pixels = with_pictures(model.config, 6, lengths), torch.randn(len(lengths), 24, 24)
+
+    def inputs(ids, pixels):
+        kinds, grids = (ids == model.config.image_token_id).int(), torch.tensor([[1, 4, 6]] * len(pixels))
+        return dict(input_ids=ids, pixel_values=pixels.flatten(0, 1), image_grid_thw=grids, mm_token_type_ids=kinds)
+
+    each = [eager(**inputs(ids[None], one[None])).logits[0] for ids, one in zip(documents, pixels, strict=True)]
+    batch = pack(documents, return_flash_attn_kwargs=True)
+    fixed = packattn.pad_packed(inputs(batch["input_ids"], pixels) | {marks: batch[marks]}, 32)
+    if "position_ids" in fixed:
+        fixed["packed_seq_lengths"] = torch.tensor(lengths)  # It reaches the vision tower too.
+    assert_exact(model(**fixed).logits[0, :24], torch.cat(each))
+
+
+def test_pad_packed_pads_whatever_follows_the_tokens():
+    extras = {"token_type_ids": torch.ones(1, 39), "teacher": torch.ones(1, 39, 5), "pixel_values": torch.ones(1, 39)}
+    fixed = packattn.pad_packed(pack(DOCUMENTS) | extras, 41)
+    assert [tuple(fixed[name].shape) for name in extras] == [(1, 41), (1, 41, 5), (1, 39)]
+
+
+def test_the_helpers_refuse_a_tree():
+    tree = packattn.pack_prefixes([[5, 6, 7], [5, 6, 8, 9]]).inputs
+    dense = block_diagonal((3, 2))
+    dense[..., 3:, :2] = True
+    for batch, cause in ((tree, "is a tree"), (tree | {"attention_mask": dense}, "4-D|not block-diagonal")):
+        for helper in (
+            lambda batch: packattn.pad_packed(batch, 8),
+            lambda batch: packattn.document_losses(torch.zeros(1, 5, 16), batch),
+            lambda batch: packattn.pool_documents(torch.zeros(1, 5, 16), batch, "mean"),
+        ):
+            with refused(cause):
+                helper(batch)
+
+
 def test_pad_packed_refuses_to_lose_anything():
     batch = pack(DOCUMENTS, return_flash_attn_kwargs=True)
     with pytest.raises(ValueError, match="39 tokens in a row, more than length=38"):
         packattn.pad_packed(batch, 38)
     with pytest.raises(ValueError, match="position_ids must restart"):
         packattn.pad_packed(batch | {"position_ids": torch.arange(39)[None]}, 64)
+    with pytest.raises(ValueError, match="cannot keep a 4-D attention_mask"):
+        packattn.pad_packed(batch | {"attention_mask": block_diagonal((11, 1, 21, 6))}, 64)
     with pytest.raises(ValueError, match="input_ids"):
         packattn.pad_packed({"input_ids": [[1, 2]]}, 64)
 
@@ -118,6 +170,7 @@ BATCHES = {
     "packed": pack(DOCUMENTS),
     "offsets": without(pack(DOCUMENTS, return_flash_attn_kwargs=True), "position_ids", "labels"),
     "fixed length": packattn.pad_packed(pack(DOCUMENTS), 50),
+    "4-D mask": {"input_ids": pack(DOCUMENTS)["input_ids"], "attention_mask": block_diagonal((11, 1, 21, 6))},
     "left padded": padded(DOCUMENTS, "left"),
     "right padded": padded(DOCUMENTS),
 }

@@ -4,7 +4,11 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from packattn.hf.documents import unless_ones
+from packattn.hf.batch import read_batch
+
+
+def unless_ones(mask):
+    return read_batch({"attention_mask": mask}, (mask.shape[0], mask.shape[-1]), mask.device).real
 
 
 @pytest.mark.parametrize(

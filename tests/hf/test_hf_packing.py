@@ -135,12 +135,6 @@ def test_one_row_of_positions_serves_the_batch():
     assert_exact(logits.flatten(0, 1), alone(eager, rows[0] + rows[1]))
 
 
-@pytest.mark.parametrize("use_cache", [False, True])
-def test_a_jump_in_the_positions_means_what_it_does_to_eager_attention(use_cache):
-    inputs = {"input_ids": DOCUMENTS[3][None], "position_ids": torch.tensor([[0, 1, 2, 9, 10, 11]])}
-    assert_exact(*(model(**inputs, use_cache=use_cache).logits for model in decoder_pair("llama")))
-
-
 def test_a_row_may_start_within_a_document():
     model, eager = decoder_pair("gpt2")
     first, second = random_documents((6, 9))
@@ -151,7 +145,7 @@ def test_a_row_may_start_within_a_document():
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "llama4_text"])
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_padding_is_exact_and_costs_nothing(name, side):
+def test_padding_is_exact_and_is_never_a_key(name, side):
     model, eager = decoder_pair(name)
     batch = padded(DOCUMENTS, side)
     real = batch["attention_mask"] == 1
@@ -162,8 +156,7 @@ def test_padding_is_exact_and_costs_nothing(name, side):
     assert_exact(gradients(model, logits.square().sum()), gradients(eager, expected.square().sum()))
     assert len(attend.calls) == 2
     for call in attend.calls:
-        for spans in call[5:7]:
-            assert (spans.diff()[..., 0] > 0).equal(real)
+        assert (call[6].diff()[..., 0] > 0).equal(real)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -322,10 +315,12 @@ def test_qwen2_5_vl():
         {"position_ids": torch.cat([batch["position_ids"][None], positions])},
         {"position_ids": positions} | offsets,
         offsets,
+        {"position_ids": batch["position_ids"]},
+        {"attention_mask": pack(documents, return_seq_idx=True)["seq_idx"] + 1},
     ):
         assert_exact(model(**packed, **marks).logits[0], expected)
-    with pytest.raises(ValueError, match=r"packattn: .* needs \[3, batch, length\] position_ids"):
-        model(**packed, position_ids=batch["position_ids"])
+    with pytest.raises(ValueError, match=r"packattn: .* needs position_ids that count from 0"):
+        model(**packed, position_ids=batch["position_ids"] + 3)
 
 
 def test_selecting_it_after_loading_and_leaving_it_again():

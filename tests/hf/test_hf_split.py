@@ -88,6 +88,14 @@ def test_padded_rows(side):
 
 
 @on_two_ranks
+def test_labels_that_cross_documents_and_positions_that_start_at_2():
+    (model, eager), documents = pair("roberta", is_decoder=True), random_documents()
+    batch = pack(documents, return_seq_idx=True)
+    for each, marks in ((documents, {"seq_idx": batch["seq_idx"]}), ([batch["input_ids"][0]], {})):
+        assert_split_is_exact(model, eager, each, dict.fromkeys(("input_ids", "labels"), batch["input_ids"]) | marks)
+
+
+@on_two_ranks
 def test_given_shift_labels_and_num_items_in_batch_are_kept():
     model, batch = pair("llama")[0], pack(random_documents())
     batch |= {"shift_labels": batch["input_ids"].flip(1), "num_items_in_batch": 100}

@@ -6,7 +6,7 @@ from shrink import tiny_config
 from test_hf_compile import compile_whole
 from test_hf_devices import assert_as_close_as_eager, models
 from test_hf_refusals import refused
-from tiny import alone, assert_exact, build, count_calls, gradients, pair, random_documents, random_tree, unwrapped
+from tiny import alone, assert_exact, build, count_calls, gradients, pair, random_documents, random_tree
 from transformers import (
     AttentionInterface,
     AutoModel,
@@ -131,7 +131,7 @@ def test_lora_with_checkpointing_plans_once_for_each_layer_type(reentrant):
 def test_prompt_tuning_is_refused():
     peft = pytest.importorskip("peft")
     adapter = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    with refused("give it the tree as it is"):
+    with refused("prompt tuning.*cannot take a tree"):
         peft.get_peft_model(pair("llama")[0], adapter)(**PACK.inputs)
 
 
@@ -156,7 +156,7 @@ def test_pictures_see_both_ways_so_only_text_is_taken():
 def test_other_backends_refuse(backend, monkeypatch):
     monkeypatch.setitem(AttentionInterface._global_mapping, "maskless", AttentionInterface()["sdpa"])
     model = build(tiny_config("llama"), backend)
-    with unwrapped(model), refused('attn_implementation="packattn"'):
+    with refused('attn_implementation="packattn"'):
         model(**PACK.inputs)
 
 

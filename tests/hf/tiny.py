@@ -1,9 +1,7 @@
 """Tiny models, packed batches, and the right answer: eager attention on each document alone."""
 
 import copy
-from contextlib import contextmanager
 
-import pytest
 import torch
 from shrink import FIRST_TOKEN, VOCABULARY, tiny_config
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -30,16 +28,6 @@ def pair(model_type, auto=AutoModelForCausalLM, **changes):
     """A model under packattn, and its twin under eager attention."""
     config = tiny_config(model_type, **changes)
     return build(config, "packattn", auto), build(config, "eager", auto)
-
-
-@contextmanager
-def unwrapped(model):
-    """As in a process where no model of this one's classes has selected packattn."""
-    with pytest.MonkeyPatch.context() as patch:
-        for cls in {base for module in model.modules() for base in type(module).__mro__}:
-            if hasattr(vars(cls).get("forward"), "packattn_scoped"):
-                patch.setattr(cls, "forward", cls.forward.__wrapped__)
-        yield
 
 
 def random_documents(lengths=LENGTHS, seed=0):

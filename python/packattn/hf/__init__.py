@@ -1,18 +1,24 @@
 """The transformers backend, `attn_implementation="packattn"`, and helpers for packed batches.
 
-A forward pass takes three steps. `scope` finds the documents in the model's inputs. `mask` turns them and
-transformers' own mask into a plan, once for each layer type. `attention` runs every layer on that plan.
-`prefixes` packs sequences as a tree, which takes the same steps in place of documents.
-`split` gives a rank its run of a batch's tokens, and `across` takes the steps for such a run.
+`selection` wraps the `forward` of each model that chooses packattn, and of no other. A forward pass then takes 4 steps:
+
+1. `batch` reads the inputs into one record: which tokens are real, and where documents start.
+2. `call` refuses what the model would get wrong (`limits`), and gives it a 0/1 mask, right positions and right labels.
+3. `mask` turns the record and transformers' own mask into a plan, once for each layer type.
+4. `attention` runs every layer on that plan.
+
+`prefixes` packs sequences as a tree, and `split` gives a rank its run of a batch's tokens. Both take the same steps.
 """
 
 import warnings
 
+NAME = "packattn"
+NAMES = (NAME,)
 OLDEST_TRANSFORMERS = "5.17"
 
 
 def register() -> None:
-    """Add the backend to transformers, if that is installed."""
+    """Add the backend to transformers, if that is installed. If it cannot work there, choosing it says why."""
     try:
         import transformers
     except ModuleNotFoundError:
@@ -26,8 +32,15 @@ def register() -> None:
             stacklevel=2,
         )
         return
-    from packattn.hf import attention, hooks, scope
+    from packattn.compat import transformers as compat
 
-    transformers.AttentionInterface.register(scope.NAME, attention.attention_forward)
-    transformers.AttentionMaskInterface.register(scope.NAME, scope.create_mask)
-    hooks.install()
+    try:
+        compat.probe()
+        from packattn.hf import attention, call, selection
+    except (ImportError, AttributeError) as error:
+        compat.refuse_backends(NAMES, error)
+        return
+    for name in NAMES:
+        transformers.AttentionInterface.register(name, attention.attention_forward)
+        transformers.AttentionMaskInterface.register(name, call.create_mask)
+    selection.install()

@@ -8,28 +8,30 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from packattn.api import attend, varlen_attention
-from packattn.hf import across, limits
-from packattn.hf.documents import Marks, find_starts, restrict
+from packattn.hf import limits, split_attention
+from packattn.hf.batch import MARKS, Batch, read_batch
+from packattn.hf.documents import refuse, restrict
 from packattn.hf.mask import PackattnMask, read_mask
+from packattn.hf.traits import has_cross_attention
 
+# The keyword that names the tensors of the caller's own, and travels down with them.
+IGNORED = "packattn_ignored"
 # Inputs that models hand down to every layer, and that mean nothing to attention.
-PASSING_THROUGH = frozenset(
-    {
-        *Marks._fields,
-        "cache_position",
-        "encoder_attention_mask",
-        "encoder_hidden_states",
-        "image_grid_thw",
-        "labels",
-        "logits_to_keep",
-        "max_length_k",
-        "max_length_q",
-        "mm_token_type_ids",
-        "num_items_in_batch",
-        "shift_labels",
-        "token_type_ids",
-        "video_grid_thw",
-    }
+PASSING_THROUGH = (
+    *MARKS,
+    "cache_position",
+    "encoder_attention_mask",
+    "encoder_hidden_states",
+    "image_grid_thw",
+    "labels",
+    "logits_to_keep",
+    "max_length_k",
+    "max_length_q",
+    "mm_token_type_ids",
+    "num_items_in_batch",
+    "shift_labels",
+    "token_type_ids",
+    "video_grid_thw",
 )
 
 
@@ -51,19 +53,24 @@ def attention_forward(
     _check_keywords(module, output_attentions, keywords)
     mask, softcap = attention_mask, softcap or 0.0
     if isinstance(mask, PackattnMask) and mask.layout.group is not None:
-        return across.attend(module, query, key, value, mask, position_bias, scaling, softcap, s_aux, dropout), None
+        options = scaling, softcap, s_aux, dropout
+        return split_attention.attend(module, query, key, value, mask, position_bias, *options), None
     if mask is None:
         is_causal = keywords.get("is_causal")
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         window = keywords.get("sliding_window")
-        if not causal and window is None and position_bias is None and query.shape[2] == key.shape[2]:
+        batch = _read_keywords(module, query, keywords) if causal or _is_self_attention(module, query, key) else None
+        plain = not causal and window is None and position_bias is None and query.shape[2] == key.shape[2]
+        if plain and (batch is None or batch.starts is None):
             return _attend_to_all(query, key, value, scaling, softcap, s_aux, dropout), None
-        mask = _implied_mask(query, key, causal, window)
+        mask = _implied_mask(query, key, causal, window).planned(batch)
+    elif isinstance(mask, Tensor) and mask.dim() == 4 and _is_self_attention(module, query, key):
+        mask = _read_keywords(module, query, keywords | {"attention_mask": mask}).mask
     elif isinstance(mask, PackattnMask) and mask.plan is None and not mask.layout.cross:
         raise ValueError(
             f"packattn: {type(module).__name__} was given a mask that was made out of packattn's sight, so it is not "
-            "told where documents start. Call the model itself, and if its forward was replaced, choose packattn "
-            "afterwards with model.set_attn_implementation"
+            "told where documents start. Call the model itself, after choosing packattn with attn_implementation or "
+            "model.set_attn_implementation"
         )
     if isinstance(mask, PackattnMask):
         if (query.shape[2], key.shape[2]) != mask.shape[2:]:
@@ -74,7 +81,7 @@ def attention_forward(
         if mask.spans.first.device != query.device:
             mask = mask.to(query.device)
         if mask.plan is None:
-            mask = _plan_from_keywords(module, mask, keywords)
+            mask = mask.planned(None)
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             query = _restart_temperature(module, query, mask)
         if mask.plan is not None and mask.spans.dense is None and position_bias is None:
@@ -89,12 +96,14 @@ def _check_keywords(module: torch.nn.Module, output_attentions: bool | None, key
         raise ValueError(
             'packattn: output_attentions needs weights that are never formed. Use attn_implementation="eager"'
         )
+    ignored = keywords.get(IGNORED, ())
     for name in keywords:
         # Names are tested first, so that the compiler does not come to depend on the values.
-        if name not in PASSING_THROUGH and isinstance(keywords[name], Tensor):
+        if name not in PASSING_THROUGH and name not in ignored and isinstance(keywords[name], Tensor):
             raise ValueError(
                 f"packattn: {type(module).__name__} passed the tensor `{name}` to attention, and packattn does not "
-                'know what it means. Leave it out of the inputs, or use attn_implementation="eager"'
+                "know what it means. If it is an input of yours, leave it out or mark the documents with position_ids "
+                'too. Otherwise use attn_implementation="eager"'
             )
 
 
@@ -115,22 +124,32 @@ def _implied_mask(query: Tensor, key: Tensor, causal: bool, window: int | None) 
     sizes = (batch, queries, key.shape[2])
     if causal:
         return read_mask(*sizes, causal_mask_function, query.device, key.shape[2] - queries, local_size=window)
-    reach = None if window is None else window - 1
-    mask = read_mask(
-        *sizes, bidirectional_mask_function, query.device, local_size=reach, allow_is_bidirectional_skip=False
+    radius = None if window is None else window - 1
+    return read_mask(
+        *sizes, bidirectional_mask_function, query.device, local_size=radius, allow_is_bidirectional_skip=False
     )
-    return mask.planned(None, None)
 
 
-def _plan_from_keywords(module: Any, mask: PackattnMask, keywords: dict[str, Any]) -> PackattnMask:
-    """For layers that are given no mask, or run outside a model. Each plans for itself."""
-    marks = Marks.among(keywords)
-    first, _, until, own = mask.spans[:4]
-    real = None if until is None or mask.layout.cross else until[:, own] > 0
-    starts = find_starts(marks, real, (first.shape[0], first.shape[1]), first.device)
-    if starts is not None and hasattr(module, "config"):
-        limits.check_config(module.config, marks.position_ids, starts)
-    return mask.planned(starts, marks.position_ids)
+def _is_self_attention(module: Any, query: Tensor, key: Tensor) -> bool:
+    if query.shape[2] != key.shape[2] or getattr(module, "is_cross_attention", False):
+        return False
+    config = getattr(module, "config", None)
+    in_decoder = has_cross_attention(config) and not getattr(config, "is_encoder_decoder", False)
+    return getattr(module, "is_causal", False) or not (in_decoder or "Cross" in type(module).__name__)
+
+
+def _read_keywords(module: Any, query: Tensor, keywords: dict[str, Any]) -> Batch:
+    """A layer that has no plan from its model reads the marks that it is given."""
+    config = getattr(module, "config", None)
+    if config is not None and not hasattr(config, "vocab_size"):
+        # In a vision tower, positions are places in a picture.
+        keywords = keywords | {"position_ids": None}
+    batch = read_batch(keywords, (query.shape[0], query.shape[2]), query.device)
+    if batch.starts is not None and config is not None and not batch.is_dense():
+        if reason := limits.why_layers_mix(config):
+            refuse(batch.starts, f"{reason}. {limits.UNPACK}", wait=True)
+        limits.check_rope(config, batch, wait=True)
+    return batch
 
 
 def _restart_temperature(module: Any, query: Tensor, mask: PackattnMask) -> Tensor:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from packattn.hf import NAMES
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -19,7 +21,7 @@ def check_model(model: "PreTrainedModel", lengths: Sequence[int] = (37, 5, 70, 1
     that differs, if one document reaches another or the error is more than rounding. Choose `lengths` longer than the
     model's windows to exercise those too.
     """
-    from packattn.hf.limits import first_position
+    from packattn.hf.traits import first_position
 
     if len(lengths) < 2 or min(lengths) < 1:
         raise ValueError(f"packattn: lengths must hold at least two lengths of 1 or more, got {tuple(lengths)}")
@@ -55,8 +57,10 @@ def check_model(model: "PreTrainedModel", lengths: Sequence[int] = (37, 5, 70, 1
 
 
 def _explain(model: "PreTrainedModel", error: float, leaks: bool, module: str | None) -> str:
-    implementation = model.config.get_text_config()._attn_implementation
-    if implementation != "packattn":
+    from packattn.compat.transformers import backend
+
+    implementation = backend(model.config.get_text_config())
+    if implementation not in NAMES:
         cause = f'It uses {implementation} attention: load it with attn_implementation="packattn"'
     elif leaks:
         cause = "One document reaches another, through a layer that mixes tokens. Pad its batches, and do not pack them"
@@ -106,9 +110,11 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _eager(model: "PreTrainedModel") -> Iterator[None]:
+    from packattn.compat.transformers import backend
+
     config = model.config
-    before = {name: part._attn_implementation for name in config.sub_configs if (part := getattr(config, name))}
-    before[""] = config._attn_implementation
+    before = {name: backend(part) for name in config.sub_configs if (part := getattr(config, name))}
+    before[""] = backend(config)
     model.set_attn_implementation("eager")
     try:
         yield

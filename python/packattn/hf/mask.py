@@ -10,10 +10,12 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
 from packattn.api import plan_intervals, plan_tree
+from packattn.hf.batch import Batch, text_positions
 from packattn.hf.documents import document_begins, document_ends, refuse, same_document
 from packattn.hf.limits import UNPACK
-from packattn.hf.opaque import Opaque
-from packattn.hf.tree import TreeMask
+from packattn.hf.placeholder import Form, PlaceholderMask
+from packattn.hf.traits import has_cross_attention
+from packattn.hf.tree_mask import TreeMask
 from packattn.plan import Plan
 
 
@@ -49,7 +51,7 @@ class Layout(NamedTuple):
     """The ranks across which the rows are split, if they are. The mask is still that of the whole rows."""
 
 
-class PackattnMask(Opaque):
+class PackattnMask(PlaceholderMask):
     """Not a tensor, so that a model which would bypass the backend fails, where with None it would see future tokens.
 
     `plan` is None until the documents are known. A mask with a plan is final: nothing cuts it again.
@@ -63,6 +65,14 @@ class PackattnMask(Opaque):
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return self.spans.first.shape[0], 1, self.spans.first.shape[1], self.layout.key_tokens
+
+    @property
+    def form(self) -> Form:  # type: ignore[override]
+        return "split" if self.layout.group is not None else "tree" if self.layout.tree else "rows"
+
+    def real_tokens(self) -> Tensor | None:
+        until, own = self.spans.until, self.spans.own
+        return None if until is None or self.layout.cross else until[:, own] > 0
 
     def __getitem__(self, index: Any) -> "PackattnMask":
         """Only `mask[:, :, -n:, :]`, with which Gemma 4 drops the queries whose logits are not needed."""
@@ -85,16 +95,19 @@ class PackattnMask(Opaque):
             begin.expand_as(first)[:, rows],
             dense=None if dense is None else dense[:, :, rows],
         )
-        return PackattnMask(spans, self.layout).planned(None, None)
+        return PackattnMask(spans, self.layout).planned(None)
 
-    def planned(self, starts: Tensor | None, position_ids: Tensor | None) -> "PackattnMask":
-        """This mask cut into documents, and planned."""
+    def planned(self, batch: Batch | None) -> "PackattnMask":
+        """This mask cut into the batch's documents, and planned."""
         spans, layout = self.spans, self.layout
         first, last, until, own, begin, cached, dense = spans
-        if layout.cross:
-            starts = None
-        if cached is not None:
-            _check_continuation(cached * (last > 0), starts, position_ids)
+        starts = None if batch is None or batch.starts is None or layout.cross else batch.starts.to(own.device)
+        if batch is not None and cached is not None:
+            _check_continuation(cached, batch)
+        if batch is not None and batch.attending is not None:
+            last = last * batch.attending.to(own.device)
+            # Padding has no keys, and only a mask with `until` may hold such queries.
+            until = last.new_full((last.shape[0], layout.key_tokens), last.shape[1]) if until is None else until
         if starts is not None:
             opened = document_begins(starts)
             begin = torch.where(opened > 0, opened + own[0], begin)
@@ -114,14 +127,14 @@ class PackattnMask(Opaque):
         if cached is not None or self.shape != (1, 1, tokens, tokens):
             raise ValueError(f"packattn: this model attends over other tokens than its tree's {tokens}. {UNPACK}")
         # Qwen2-MoE builds a mask that it does not use, with a window of 0.
-        reach = -1 if window is None else max(window - 1, 0)
-        low = torch.zeros_like(own) if window is None else (own - reach).clamp(min=0)
+        earlier = -1 if window is None else max(window - 1, 0)
+        low = torch.zeros_like(own) if window is None else (own - earlier).clamp(min=0)
         if dense is None:
             differs = (first != low) | (last != own + 1)
         else:
             differs = dense != ((low[:, None] <= own) & (own <= own[:, None]))
-        refuse(differs, f"this model's mask is not plainly causal, so it cannot take a tree. {UNPACK}", wait=False)
-        plan = plan_tree(tree.cu_seqlens, tree.parents, tokens, reach, own.device)
+        refuse(differs, f"this model's mask is not plainly causal, so it cannot take a tree. {UNPACK}")
+        plan = plan_tree(tree.cu_seqlens, tree.parents, tokens, earlier, own.device)
         spans = Spans(first, last, None, own, own - tree.positions.to(own.device))
         return PackattnMask(spans, Layout(tokens, tree=True), plan)
 
@@ -151,16 +164,20 @@ class PackattnMask(Opaque):
             raise ValueError(f"packattn: this model's attention depends on a token's index in the row. {UNPACK}")
 
 
-def _check_continuation(cached: Tensor, starts: Tensor | None, position_ids: Tensor | None) -> None:
+def _check_continuation(cached: Tensor, batch: Batch) -> None:
     """A cache does not record where its documents start, so only one document a row may continue from it."""
     message = (
-        "a cache that holds tokens can only continue one document a row, and these positions restart or lag behind it. "
-        "Give each sequence its own row, and pad prompts on the left"
+        "a cache that holds tokens can only continue one document a row, and these inputs mark another, or their "
+        "positions lag behind it. Give each sequence its own row, and pad prompts on the left"
     )
-    if starts is not None:
-        refuse(starts & (cached > 0), message, wait=False)
-    if position_ids is not None and position_ids.dim() == 2 and position_ids.shape[1] == cached.shape[1]:
-        refuse(position_ids.to(cached.device) < cached, message, wait=False)
+    marks = [flags.to(cached.device) for flags in (batch.starts, batch.needs_empty_cache) if flags is not None]
+    if batch.positions is not None and batch.positions.shape[-1] == batch.shape[1]:
+        positions = batch.positions.to(cached.device)
+        text = text_positions(positions)
+        lags = (positions == 0).all(0) if text is None else text < cached
+        marks.append(lags if batch.real is None else lags & batch.real.to(cached.device))
+    for flags in marks:
+        refuse(flags & (cached > 0), message)
 
 
 def read_mask(
@@ -175,7 +192,6 @@ def read_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     config: PreTrainedConfig | None = None,
-    real_queries: Tensor | None = None,
     **options: Any,
 ) -> PackattnMask:
     """Turn the arguments of a transformers mask function into spans, without building `[Tq, Tk]`."""
@@ -183,7 +199,7 @@ def read_mask(
         raise ValueError(f"packattn: attention_mask must be 2-D or 4-D, got shape {tuple(attention_mask.shape)}")
     # Only the bidirectional mask builders pass this keyword.
     causal = "allow_is_bidirectional_skip" not in options
-    cross = not causal and (q_length != kv_length or _has_cross_attention(config))
+    cross = not causal and (q_length != kv_length or has_cross_attention(config))
     chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
     index = torch.arange(q_length, device=device)
     own = index + (q_offset - kv_offset)
@@ -213,10 +229,6 @@ def read_mask(
         begin = begin + (seen == 0).sum(1, keepdim=True)
         if has_cache:
             cached = pad(seen, (1, 0))[:, own[:1] + kv_offset]
-        if causal:
-            real_queries = real[:, own + kv_offset]
-        if real_queries is not None:
-            last = last * real_queries
     layout = Layout(kv_length, kv_offset, cross, local_size if chunked else None)
     return PackattnMask(Spans(first, last, until, own, begin, cached, dense), layout)
 
@@ -233,10 +245,6 @@ def read_tree(tree: TreeMask, batch_size: int, q_length: int, **arguments: Any) 
         # Gemma 3 passes its window as an overlay. If this is another overlay, the mask is refused.
         window = getattr(arguments.get("config"), "sliding_window", None)
     return read_mask(batch_size, q_length, **arguments).along(tree, window)
-
-
-def _has_cross_attention(config: PreTrainedConfig | None) -> bool:
-    return any(getattr(config, name, False) for name in ("is_decoder", "is_encoder_decoder", "add_cross_attention"))
 
 
 def _probe(

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packattn.hf import trie
 from packattn.hf.log_probs import pick_log_probs, take_rows
-from packattn.hf.tree import TreeMask
+from packattn.hf.merge_prefixes import merge
+from packattn.hf.tree_mask import TreeMask, announce_tree
 
 
 class Scored(NamedTuple):
@@ -118,7 +118,7 @@ def pack_prefixes(
     arrays = _read_sequences(sequences)
     lengths = [len(each) for each in arrays]
     prompts = _read_prompt_lengths(prompt_lengths, lengths)
-    forest = trie.merge(arrays)
+    forest = merge(arrays)
     ids, offsets, parents, shifts, counts = (torch.frombuffer(part, dtype=torch.int64) for part in forest)
 
     # These run through every sequence in turn.
@@ -140,6 +140,7 @@ def pack_prefixes(
         spare = (0, tokens - len(parents))
         offsets, parents = pad(offsets, spare, value=len(ids)), pad(parents, spare, value=-1)
     positions = torch.zeros(1, tokens, dtype=torch.int64).scatter_(1, index[None], position[None])
+    announce_tree()
     inputs = {
         "input_ids": pad(ids, (0, tokens - len(ids)), value=_whole("pad_token_id", pad_token_id))[None],
         "position_ids": positions.clone(),

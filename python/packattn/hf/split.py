@@ -9,33 +9,43 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packattn.distributed.ulysses import Group, process_group, split_tokens
-from packattn.hf.batches import IGNORED_LABEL, pad_packed
-from packattn.hf.opaque import Opaque
-from packattn.hf.tree import TreeMask
+from packattn.hf.batch import Batch
+from packattn.hf.documents import IGNORED_LABEL, count_within
+from packattn.hf.helpers import pad_rows, read_inputs, token_dim
+from packattn.hf.placeholder import Form, PlaceholderMask
+from packattn.hf.tree_mask import TreeMask
 
 
-class SplitMask(Opaque):
+class SplitMask(PlaceholderMask):
     """It has not even an `ndim`, so every other backend fails on it."""
 
+    form: Form = "split"
     refusal = (
         "packattn: this attention_mask is from split_batch, and only packattn can attend across ranks. "
         'Load the model with attn_implementation="packattn", and give it the mask as it is'
     )
 
-    def __init__(self, whole: Tensor | TreeMask, positions: Tensor, group: "dist.ProcessGroup") -> None:
+    def __init__(
+        self, whole: Batch | TreeMask, positions: Tensor, group: "dist.ProcessGroup", from_zero: bool = False
+    ) -> None:
         self.whole = whole
-        """Which of all ranks' `[B, T]` tokens are real, or their tree."""
+        """The documents of all ranks' `[B, T]` tokens, or their tree."""
         self.positions, self.group = positions, group
+        self.from_zero = from_zero
+        """Whether packattn has counted the positions, so that the model's first position is still to be added."""
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SplitMask":
         if isinstance(device, torch.dtype):
             self._refuse()
-        whole, positions = (part.to(device, non_blocking=non_blocking) for part in (self.whole, self.positions))
-        return type(self)(whole, positions, self.group)  # type: ignore[arg-type]
+
+        def move(part: Any) -> Any:
+            return part.to(device, non_blocking=non_blocking) if isinstance(part, Tensor | TreeMask) else part
+
+        whole = Batch(*map(move, self.whole)) if isinstance(self.whole, Batch) else move(self.whole)
+        return type(self)(whole, move(self.positions), self.group, self.from_zero)
 
     def whole_shape(self) -> tuple[int, int]:
-        rows, tokens = self.whole.shape if isinstance(self.whole, Tensor) else self.whole.positions.shape
-        return rows, tokens
+        return self.positions.shape[-2], self.positions.shape[-1]
 
 
 def split_batch(batch: Mapping[str, Any], group: Group = None, pad_token_id: int = 0) -> dict[str, Any]:
@@ -47,31 +57,44 @@ def split_batch(batch: Mapping[str, Any], group: Group = None, pad_token_id: int
     group = process_group(group)
     rows, tokens = _check(batch)
     length = (tokens + group.size() - 1) // group.size() * group.size()
-    tree = batch.get("attention_mask")
+    tree, from_zero = batch.get("attention_mask"), batch.get("position_ids") is None
+    documents: Batch | TreeMask
     if isinstance(tree, TreeMask):
-        positions = pad(tree.positions, (0, length - tokens))
-        whole = {**batch, "attention_mask": TreeMask(tree.cu_seqlens, tree.parents, positions)}
-        whole["input_ids"] = pad(batch["input_ids"], (0, length - tokens), value=pad_token_id)
+        if batch.get("labels") is not None:
+            raise ValueError("packattn: a tree has no labels. Compute the loss from pack.log_probs on gathered logits")
+        documents, from_zero = TreeMask(tree.cu_seqlens, tree.parents, pad(tree.positions, (0, length - tokens))), True
+        whole = {**batch, "input_ids": pad(batch["input_ids"], (0, length - tokens), value=pad_token_id)}
         whole["position_ids"] = pad(batch.get("position_ids", tree.positions), (0, length - tokens))
     else:
-        whole = pad_packed(batch, length, pad_token_id)
-    if whole.get("labels") is not None and whole.get("shift_labels") is None:
-        whole["shift_labels"] = pad(whole["labels"], (-1, 1), value=IGNORED_LABEL)
+        given, read = dict(batch), read_inputs(batch)
+        assert read.starts is not None and read.attending is not None
+        if from_zero:
+            given["position_ids"] = count_within(read.starts, read.attending)
+        if batch.get("shift_labels") is not None or batch.get("labels") is not None:
+            name = "labels" if batch.get("shift_labels") is None else "shift_labels"
+            if batch[name].shape == (rows, tokens):
+                given["shift_labels"] = read.shifted(batch[name], already=name == "shift_labels")
+        whole = pad_rows(given, read, length, pad_token_id)
+        parts: Any = read.real, read.attending, read.starts
+        real, attending, starts = (pad(part, (0, length - tokens)) for part in parts)
+        documents = Batch((rows, length), real=real, attending=attending, starts=starts)
     if whole.get("shift_labels") is not None:
         items = whole.get("num_items_in_batch")
         items = (whole["shift_labels"] != IGNORED_LABEL).sum() if items is None else items
         whole["num_items_in_batch"] = items / group.size()
         whole.setdefault("labels", whole["shift_labels"])
     _check_alike(whole, group)
-    whole["attention_mask"] = SplitMask(whole["attention_mask"], whole["position_ids"], group)
+    whole["attention_mask"] = SplitMask(
+        documents, whole["position_ids"].expand(*whole["position_ids"].shape[:-2], rows, length), group, from_zero
+    )
     for name, value in whole.items():
         if isinstance(value, Tensor) and value.dim():
-            if value.dim() < 2 or value.shape[-1] != length or value.shape[-2] not in (1, rows):
+            if (dim := token_dim(name, value, (rows, length))) is None:
                 raise ValueError(
                     f"packattn: {name} cannot be split, because it is not [{rows}, {tokens}] like input_ids: "
                     f"got shape {list(batch[name].shape)}"
                 )
-            whole[name] = split_tokens(value, group, -1)
+            whole[name] = split_tokens(value, group, dim)
     return whole
 
 

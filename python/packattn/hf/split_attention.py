@@ -1,6 +1,5 @@
 """Runs a model on a batch from `split_batch`: each rank plans the whole rows, and attention exchanges the tokens."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,10 +8,12 @@ from transformers import PreTrainedModel
 
 from packattn.distributed import ulysses
 from packattn.hf import documents, limits
+from packattn.hf.batch import Batch, given_cache
 from packattn.hf.mask import PackattnMask, read_mask, read_tree
-from packattn.hf.opaque import Opaque
+from packattn.hf.placeholder import Placeholder
 from packattn.hf.split import SplitMask
-from packattn.hf.tree import TreeMask
+from packattn.hf.traits import Traits, first_position, has_parts
+from packattn.hf.tree_mask import TreeMask
 
 UNSPLIT = "so its rows cannot be split across ranks"
 
@@ -30,7 +31,7 @@ class AdmittedSplit(SplitMask):
         return rows, 1, tokens // self.group.size(), tokens
 
 
-class UnreadLabels(Opaque):
+class UnreadLabels(Placeholder):
     """Asks for the loss. A model that shifted a rank's labels itself would lose one, and misweight the rest."""
 
     refusal = (
@@ -46,40 +47,40 @@ class UnreadLabels(Opaque):
         cls()._refuse()
 
 
-def is_split(mask: Any) -> bool:
-    """Whether this is a split, or the masks that an outer model has planned from one."""
-    return any(
-        isinstance(each, SplitMask) or (isinstance(each, PackattnMask) and each.layout.group is not None)
-        for each in (mask.values() if isinstance(mask, dict) else (mask,))
-    )
-
-
-def admit(
-    model: PreTrainedModel, inputs: Mapping[str, Any], split: SplitMask, tokens: Tensor, traits: limits.Traits
-) -> dict[str, Any]:
-    """Refuse what a split rules out, alike on every rank, and return the inputs with which a model runs one."""
-    split = AdmittedSplit(split.whole, split.positions, split.group).to(tokens.device)
-    name, (rows, whole_tokens) = type(model).__name__, split.whole_shape()
-    if (rows, whole_tokens) != (tokens.shape[0], tokens.shape[1] * split.group.size()):
+def admit(model: PreTrainedModel, inputs: dict[str, Any], batch: Batch, traits: Traits) -> Batch:
+    """Refuse what a split rules out, alike on every rank, and complete the inputs with which a model runs one."""
+    assert batch.starts is not None
+    given = batch.mask
+    split = AdmittedSplit(given.whole, given.positions, given.group).to(batch.starts.device)
+    name, (rows, tokens) = type(model).__name__, split.whole_shape()
+    if (rows, tokens) != (batch.shape[0], batch.shape[1] * split.group.size()):
         raise ValueError(f"packattn: {name}'s tokens are not those of its attention_mask. Pass all of one split batch")
-    if traits.takes_positions and inputs.get("position_ids") is None:
+    if "position_ids" in traits.declared and batch.positions is None:
         raise ValueError(f"packattn: {name} was not given position_ids. Pass all of one split batch")
-    if limits.given_cache(inputs) is not None or inputs.get("use_cache"):
+    if given_cache(inputs) is not None or inputs.get("use_cache"):
         raise ValueError("packattn: a split batch cannot have a cache. Leave out past_key_values and use_cache")
     for types in ("token_type_ids", "mm_token_type_ids"):
         if inputs.get(types) is not None and not hasattr(model.config, "type_vocab_size"):
             raise ValueError(f"packattn: {name} may shape its mask by {types}, so leave them out of a split batch")
     if isinstance(split.whole, TreeMask):
-        limits.check_tree(model, inputs, (rows, whole_tokens), split.whole)
+        limits.check_tree(model, inputs, (rows, tokens), split.whole)
+    if given.from_zero and batch.positions is not None and (first := first_position(model)):
+        inputs["position_ids"], split.positions = batch.positions + first, split.positions + first
+    else:
+        split.from_zero = given.from_zero
+    # A rank's run may begin at any token, as a document may.
+    anywhere = torch.ones(rows, tokens, dtype=torch.bool, device=batch.starts.device)
     try:
-        # A rank's run may begin at any token, as a document may.
-        anywhere = torch.ones(rows, whole_tokens, dtype=torch.bool, device=tokens.device)
-        limits.check_call(model, inputs, split.positions, anywhere, traits)
+        limits.check_model(model, traits, anywhere, wait=True)
+        if traits.shipped and not has_parts(model):
+            whole = Batch((rows, tokens), positions=split.positions, starts=anywhere)
+            limits.check_backbone(model, inputs, traits, whole, wait=True)
     except ValueError as error:
         cause = str(error).removeprefix("packattn: ").removesuffix(f". {limits.UNPACK}")
         raise ValueError(f"packattn: what cannot be packed cannot be split across ranks either: {cause}") from None
-    changes = {"attention_mask": split, "use_cache": False}
-    return changes if inputs.get("labels") is None else changes | {"labels": UnreadLabels()}
+    if inputs.get("labels") is not None:
+        inputs["labels"] = UnreadLabels()
+    return batch._replace(mask=split, positions=inputs.get("position_ids"))
 
 
 def plan(split: AdmittedSplit, batch_size: int, q_length: int, **arguments: Any) -> PackattnMask:
@@ -91,15 +92,13 @@ def plan(split: AdmittedSplit, batch_size: int, q_length: int, **arguments: Any)
     if isinstance(split.whole, TreeMask):
         mask = read_tree(split.whole, *shape, **arguments)
     else:
-        real = split.whole
-        starts = documents.find_starts(documents.Marks(split.positions), real, shape, real.device)
-        mask = read_mask(*shape, attention_mask=real, real_queries=real, **arguments).planned(starts, None)
+        mask = read_mask(*shape, attention_mask=split.whole.real, **arguments).planned(split.whole)
     if mask.spans.dense is not None or mask.layout.cross:
         raise ValueError(f"packattn: this model's mask is not one interval of a row for each token, {UNSPLIT}")
     if "allow_is_bidirectional_skip" not in arguments:
         # The model has marked these blocks among this rank's tokens only.
         ahead = mask.spans.last > mask.spans.own + 1
-        documents.refuse(ahead, f"this model's mask has blocks that see both ways, {UNSPLIT}", wait=False)
+        documents.refuse(ahead, f"this model's mask has blocks that see both ways, {UNSPLIT}")
     return PackattnMask(mask.spans, mask.layout._replace(group=split.group), mask.plan)
 
 

@@ -1,14 +1,30 @@
 """The `attention_mask` that carries a tree of shared prefixes into a model."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from packattn.hf.opaque import Opaque
+from packattn.hf.placeholder import Form, PlaceholderMask
+
+_on_first_tree: list[Callable[[], None]] = []
 
 
-class TreeMask(Opaque):
+def on_first_tree(callback: Callable[[], None]) -> None:
+    """Call this once, when the process first makes a tree or receives one from a data loader's worker."""
+    _on_first_tree.append(callback)
+
+
+def announce_tree() -> None:
+    while _on_first_tree:
+        _on_first_tree.pop()()
+
+
+class TreeMask(PlaceholderMask):
     """One row of segments, as the op takes them. It has not even an `ndim`, so every other backend fails on it."""
 
+    form: Form = "tree"
     refusal = (
         "packattn: this attention_mask is a tree from pack_prefixes, which only packattn can follow. "
         'Load the model with attn_implementation="packattn", and give it the tree as it is'
@@ -18,6 +34,10 @@ class TreeMask(Opaque):
         self.cu_seqlens, self.parents = cu_seqlens, parents
         self.positions = positions
         """`[1, T]`: each token's place on its own path, and 0 for padding."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        announce_tree()
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "TreeMask":
         if isinstance(device, torch.dtype):

@@ -1,0 +1,101 @@
+"""Every private name of transformers that packattn reads or replaces. `probe` finds any that has gone."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import transformers
+
+NEEDED = {
+    "masking_utils": ["_preprocess_mask_arguments"],
+    "modeling_utils": [
+        "PreTrainedConfig._attn_implementation.fset",
+        "PreTrainedModel._can_set_attn_implementation",
+        "PreTrainedModel.get_correct_attn_implementation",
+    ],
+}
+MASK_ARGUMENTS = ["config", "attention_mask", "position_ids"]
+
+
+def probe() -> None:
+    """Raise an `AttributeError` or `ImportError` that names what this release of transformers lacks."""
+    for module, names in NEEDED.items():
+        operator.attrgetter(*names)(getattr(transformers, module))
+    for name in set(MASK_ARGUMENTS) - set(_mask_parameters()):
+        raise AttributeError(f"_preprocess_mask_arguments has no parameter {name!r}")
+
+
+def refuse_backends(names: Collection[str], cause: Exception) -> None:
+    """Register backends that say what is missing: when they are chosen if that can be seen, and else when they run."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ImportError(
+            f"packattn: its backend cannot work with transformers {transformers.__version__}: {cause}. "
+            "Upgrade packattn, or install a release of transformers that docs/install.md lists"
+        ) from cause
+
+    for name in names:
+        transformers.AttentionInterface.register(name, refuse)
+        transformers.AttentionMaskInterface.register(name, refuse)
+    if hasattr(transformers.PreTrainedModel, "get_correct_attn_implementation"):
+        watch_selection(lambda model, name: refuse() if name in names else None)
+
+
+def backend(config: Any) -> str | None:
+    """The name of the attention implementation that a configuration has chosen."""
+    return getattr(config, "_attn_implementation", None)
+
+
+def calls_a_backend(cls: Any) -> bool:
+    """Whether a model class looks its attention function up, as opposed to computing attention itself."""
+    return cls._can_set_attn_implementation()
+
+
+def watch_selection(selected: Callable[[Any, str], None]) -> None:
+    """Call `selected(model, backend)` as each model is built, and from `set_attn_implementation`."""
+    cls: Any = transformers.PreTrainedModel
+    select = cls.get_correct_attn_implementation
+
+    @functools.wraps(select)
+    def select_and_tell(model: Any, /, *args: Any, **kwargs: Any) -> str:
+        name = select(model, *args, **kwargs)
+        selected(model, name)
+        return name
+
+    cls.get_correct_attn_implementation = select_and_tell
+
+
+def watch_configs(written: Callable[[Any, str | None], None]) -> None:
+    """Call `written(config, the backend before)` after each assignment to `config._attn_implementation`."""
+    cls: Any = transformers.PreTrainedConfig
+    setting = cls._attn_implementation
+
+    def write_and_tell(config: Any, value: Any) -> None:
+        before = backend(config)
+        setting.fset(config, value)
+        written(config, before)
+
+    cls._attn_implementation = setting.setter(write_and_tell)
+
+
+def watch_masks(positions_to_search: Callable[[Any, Any, Any], Any]) -> None:
+    """Show `positions_to_search(config, attention_mask, position_ids)` the raw arguments of each mask that is built.
+
+    It returns the positions in which transformers may look for packed documents itself.
+    """
+    module: Any = transformers.masking_utils
+    prepare, names = module._preprocess_mask_arguments, _mask_parameters()
+
+    @functools.wraps(prepare)
+    def tell_and_prepare(*args: Any, **kwargs: Any) -> Any:
+        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        arguments["position_ids"] = positions_to_search(*[arguments.get(name) for name in MASK_ARGUMENTS])
+        return prepare(**arguments)
+
+    module._preprocess_mask_arguments = tell_and_prepare
+
+
+def _mask_parameters() -> tuple[str, ...]:
+    return tuple(inspect.signature(transformers.masking_utils._preprocess_mask_arguments).parameters)
