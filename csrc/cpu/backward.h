@@ -1,4 +1,9 @@
-// The backward, in five products. A tile owns its queries' gradients, and adds its part to those of its keys.
+// The backward. A tile owns its queries' gradients, and adds its part to those of its keys. For each panel of rows and
+// chunk of keys, `differentiate` forms five products, in the notation of docs/glossary.md:
+//
+//   1. S = Q K^T    2. dP = dO V^T    3. dV += P^T dO    4. dK += dS^T Q    5. dQ += dS K
+//
+// Between the second and the third, `weigh` turns S and dP into P and dS.
 #pragma once
 
 #include "cpu/tile.h"
@@ -50,10 +55,12 @@ class Backward {
     bool started;
     // `deltas` holds each row's sum of P * dP, less the gradient of its lse.
     alignas(64) float lses[kPanelRows], sinks[kPanelRows], deltas[kPanelRows];
-    // Each row's sums of P * (dP - delta), and of P times the softcap's slope.
+    // For `correct`: each row's sum of P * (dP - delta), and its sum of P times the softcap's derivative.
     alignas(64) float excesses[kPanelRows], masses[kPanelRows];
   };
 
+  // A tile of a document that has several. Each adds to the keys' sums in its turn, and the last to run writes them
+  // out.
   void run_among_others() {
     const Task& task = tile_->task;
     const Span keys = task.document->keys;
@@ -185,7 +192,8 @@ class Backward {
   }
 
   void differentiate(const Panel& panel, State& state, bool whole, bool keys_started) {
-    // The scores must be the forward's to the bit, or the largest would not cancel against lse.
+    // Products 1 and 2: S = Q K^T and dP = dO V^T. The scores must be the forward's to the bit, or the largest would
+    // not cancel against lse. So a thin tile forms them as decode.h does.
     if (tile_->thin()) {
       auto transposed_into = [&](Matrix to) {
         return [&panel, to](int key, const Floats* rows) {
@@ -204,21 +212,26 @@ class Backward {
       multiply_pairs(panel, values_, state.transposed_grad_outs, value_size_, tile_->boost, grad_weights_,
                      prefetcher_.pending);
     }
+    // P = exp(S - lse), and dS = P * (dP - delta).
     const bool plain = !attention_.seed && attention_.softcap == 0;
     for (int vector = 0; vector < panel.vectors; ++vector) {
       tile_->cap(panel, vector, scores_, &slopes_);
       tile_->mask(panel, vector, scores_);
       plain ? weigh<false>(panel, vector, state, whole) : weigh<true>(panel, vector, state, whole);
     }
+    // Product 3: dV += P^T dO.
     sum_over_rows(panel, weights_, state.grad_outs, value_size_, tile_->boost, grad_values_, keys_started);
+    // Product 4: dK += dS^T Q.
     sum_over_rows(panel, grad_scores_, state.queries, head_size_, attention_.scale, grad_keys_, keys_started);
+    // Product 5: dQ += dS K. `weigh` has left dS in grad_weights_ too, and `finish` applies the scale.
     sum_over_keys(panel, grad_weights_, right_keys_, head_size_, state.grad_queries, state.started,
                   prefetcher_.pending);
     state.started = true;
   }
 
-  // From one vector's scores and dP, writes P to weights_ and dS to grad_scores_ as words of rows, and dS over dP as
-  // words of keys.
+  // Turns one vector's S and dP into P and dS. A product's operand is packed into words along the dimension that it
+  // sums over. So P goes to weights_ and dS to grad_scores_ packed by row, and dS also replaces dP packed by key.
+  // `whole` says that the chunk holds all the keys that the tile sees.
   template <bool kOptions>
   void weigh(const Panel& panel, int vector, State& state, bool whole) {
     const int lane = vector * kLanes;
@@ -289,9 +302,9 @@ class Backward {
     }
   }
 
-  // A row sum taken from the rounded output is a little off, and by the last chunk the error is known. It has put the
-  // error times the row's average key into the query's gradient, which matters when the keys share an offset. Any
-  // typical key has that offset, and so takes most of the fault out again.
+  // A delta taken from the rounded output is a little off, and after the last chunk the error is known. It has added
+  // the error times the row's average key to dQ, which is large when the keys share an offset. The average of the first
+  // chunk has that offset too, so subtracting the error times that takes most of the fault out again.
   void correct(const Panel& panel, State& state) const {
     for (int row = 0; row < panel.rows; ++row) {
       if (panel.blind(row)) continue;

@@ -47,7 +47,7 @@ class Row {
     }
   }
 
-  // The tightest intervals that hold the real ones and rise with the query.
+  // Each query's hull: the narrowest intervals that contain the real ones, and whose ends never fall.
   void find_hulls() {
     for (int32_t query = query_tokens_, low = key_tokens_; query-- > 0;)
       hulls_[query].begin = low = blind(queries_[query]) ? low : std::min(low, queries_[query].begin);

@@ -166,7 +166,7 @@ void multiply(const Product& product, Span rows, int vectors, FindExtent find_ex
 
   for (int vector = 0; vector < vectors; vector += kBlockVectors) {
     for (int row = rows.begin, height; row < rows.end; row += height) {
-      // The last two blocks share what is left, since a very low block waits on its own sums.
+      // The last two blocks share what is left, since a block of very few rows stalls on the latency of its sums.
       const int remaining = rows.end - row;
       height = remaining <= kBlockRows ? remaining : std::min(kBlockRows, (remaining + 1) / 2);
       const Extent extent = find_extent(Span{row, row + height});

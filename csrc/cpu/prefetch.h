@@ -51,7 +51,7 @@ class Prefetcher {
 
  private:
   static constexpr int kCapacity = 384 * 1024 / Pending::kPieceBytes;
-  // A row's pieces are written a few at a time, and the next row's overwrite those that are too many.
+  // A row's pieces are written a fixed number at a time. Any extra ones are overwritten by the next row's.
   static constexpr int kRun = 4;
   using Addresses = uintptr_t __attribute__((vector_size(kRun * sizeof(uintptr_t))));
   static constexpr Addresses kSteps = Addresses{0, 1, 2, 3} * Pending::kPieceBytes;

@@ -9,9 +9,10 @@
 namespace packattn::cpu {
 namespace {
 
-// Costs are in multiply-adds of one product. These are about ten microseconds of a forward, and a fifth of one.
+// Costs count the multiply-adds of one product. A call that costs less than kParallelCost, about ten microseconds of a
+// forward, stays on one thread. kTaskCost is the overhead of a task.
 constexpr double kParallelCost = 500e3, kTaskCost = 5e3;
-// So many threads may work on a pack however small it is.
+// The scratch of this many threads does not count against the promise of linear memory.
 constexpr int kFreeWorkers = 8;
 
 int64_t count_rows(const Sizes& sizes, const Slot& document) {
@@ -62,8 +63,8 @@ Schedule::Schedule(const Attention& attention, bool backward, int threads)
   order_jobs();
   if (backward) split_backward();
   if (workers_ > kFreeWorkers) workers_ = std::clamp(count_affordable(attention, backward), kFreeWorkers, workers_);
-  cut_batches();
-  workers_ = std::min(workers_, int(cuts_.size()) - 1);
+  form_batches();
+  workers_ = std::min(workers_, int(batch_starts_.size()) - 1);
 }
 
 // Lists the documents as they lie in memory. The plan has them in that order within each class.
@@ -141,10 +142,10 @@ int Schedule::count_affordable(const Attention& attention, bool backward) const 
 }
 
 // Each batch is a fraction of what is left, so that the threads end together. A task that may wait is one by itself.
-void Schedule::cut_batches() {
+void Schedule::form_batches() {
   const auto job_count = int32_t(jobs_.size());
   if (workers_ == 1) {
-    cuts_ = {{0, 0}, {job_count, 0}};
+    batch_starts_ = {{0, 0}, {job_count, 0}};
     return;
   }
   double left = total_cost_, room = 0;
@@ -154,20 +155,20 @@ void Schedule::cut_batches() {
     const double cost = job.cost * key_heads_ / tasks;
     for (int32_t index = 0; index < tasks;) {
       if (job.relays || room < cost) {
-        cuts_.push_back({number, index});
+        batch_starts_.push_back({number, index});
         room = job.relays ? 0 : std::max(left / (3 * workers_), kParallelCost / 4);
       }
       const auto count = int32_t(std::clamp<double>(room / cost, 1, tasks - index));
       index += count, room -= count * cost, left -= count * cost;
     }
   }
-  cuts_.push_back({job_count, 0});
+  batch_starts_.push_back({job_count, 0});
 }
 
 bool Schedule::claim(Batch& batch) {
   const size_t index = claimed_.fetch_add(1, std::memory_order_relaxed);
-  if (index + 1 >= cuts_.size()) return false;
-  batch = {cuts_[index], cuts_[index + 1]};
+  if (index + 1 >= batch_starts_.size()) return false;
+  batch = {batch_starts_[index], batch_starts_[index + 1]};
   return true;
 }
 

@@ -1,4 +1,4 @@
-// Cuts a plan into tasks, and hands them to threads.
+// Divides a plan into tasks, and hands them to threads.
 //
 // A document has, for each key head, one row for each of its queries and each query head of the group: row r is query
 // r / group and head r % group. A tile is kTileRows of those rows, counted from the document's first.
@@ -16,7 +16,7 @@ namespace packattn::cpu {
 constexpr int kTileRows = 256;
 // The most keys that a tile holds at once.
 constexpr int kMaxChunkKeys = 512;
-// A document whose backward is one task has at most this many keys, unless it is also one tile.
+// The backward of a document with more keys than this, and more than one tile, is split into a task for each tile.
 constexpr int kUnsharedKeys = 1024;
 
 constexpr size_t element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
@@ -97,7 +97,7 @@ class Schedule {
   void order_jobs();
   void split_backward();
   int count_affordable(const Attention& attention, bool backward) const;
-  void cut_batches();
+  void form_batches();
   int32_t count_tasks(const Job& job) const { return key_heads_ * (job.split ? job.tile_count : 1); }
   size_t count_sums(const Job& job) const { return size_t(job.document->keys.size()) * sum_size_; }
 
@@ -105,7 +105,7 @@ class Schedule {
   int workers_;
   double total_cost_ = 0;
   std::vector<Job> jobs_;
-  std::vector<Ticket> cuts_;  // where each batch begins, and the last one ends
+  std::vector<Ticket> batch_starts_;  // where each batch begins, and the last one ends
   std::unique_ptr<Relay[]> relays_;
   std::unique_ptr<float[]> key_sums_;
   alignas(64) std::atomic<size_t> claimed_ = 0;

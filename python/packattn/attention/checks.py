@@ -11,9 +11,9 @@ from packattn.plan import HEADER_ROWS
 from packattn.plan.checks import check_plan
 
 MAX_HEAD_SIZE = 512
-# Work items are numbered in 32 bits, and a slot makes at most two a head.
+# The GPU kernels number their pieces of work in 32 bits, and make at most two for each slot and head.
 MAX_SLOT_HEADS = 2**29
-# So are a tensor's rows: its batch times its tokens times its heads.
+# They also number a tensor's rows in 32 bits: its batch times its tokens times its heads.
 MAX_ROWS = 2**30
 
 

@@ -73,7 +73,10 @@ def _own_part(name: str, value: Any) -> Any:
 
 
 def _own_seed(seed: Tensor, query: DTensor, sharded: Sequence[bool]) -> Tensor:
-    """Replicas must drop the same weights, and shards others. Dropout adds a head's index to the seed."""
+    """Replicas must drop the same weights, so they share a seed. Shards must drop different ones.
+
+    Dropout adds a head's index to the seed, and a shard counts its heads from 0, so it adds those before its own.
+    """
     mesh, heads = query.device_mesh, math.prod(query.shape[:-3]) * query.shape[-2]
     for index, is_sharded in enumerate(sharded):
         if is_sharded:

@@ -62,7 +62,8 @@ def gather_tokens(tensor: Tensor, tokens: int, group: Group = None, dim: int = 0
 class Deal(NamedTuple):
     """How heads are dealt to ranks. Each key head is copied, and its query heads are shared out among the copies.
 
-    Heads of zeros fill up the copies, and then the ranks.
+    With 4 ranks, 6 query heads and 2 key heads, each key head has 2 copies, and each copy 2 query heads. Where the
+    numbers do not divide, heads of zeros fill the gaps: here, one for each key head.
     """
 
     ranks: int
@@ -73,7 +74,7 @@ class Deal(NamedTuple):
 
     @staticmethod
     def best(ranks: int, heads: int, key_heads: int) -> "Deal":
-        """Of those with at most a copy a rank, the first that leaves a rank the fewest query heads."""
+        """The deal that gives a rank the fewest query heads, and among those the one with the fewest copies."""
         best = Deal(ranks, key_heads, heads // key_heads, 1)
         for copies in range(2, ranks + 1):
             deal = Deal(ranks, key_heads, best.group_heads, copies)
@@ -165,7 +166,7 @@ def attend(
     if sinks is not None:
         sinks = deal.deal_queries(sinks[:, None])[group.rank(), :, 0]
     if seed is not None:
-        # Dropout adds a head's index to the seed.
+        # Dropout adds a head's index to the seed, and each rank counts its own heads from 0.
         seed = seed + group.rank() * query.shape[0] * query.shape[2]
     arguments = arguments._replace(query=query, key=key, value=value, sinks=sinks, seed=seed)
     out, lse = torch.ops.packattn.attend.default(*arguments)

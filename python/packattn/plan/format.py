@@ -1,14 +1,14 @@
-"""The plan: the one form in which every kernel learns what attends to what.
+"""The plan: the one form in which every kernel learns what attends to what. docs/glossary.md defines its words.
 
 A plan depends on the mask alone, so every layer and the backward can share it. Kernels only read it.
 
-Documents partition each batch row's queries and keys. Padding is a document too, with no keys or with no queries.
-A document is *regular* when both ends of its queries' spans rise with the query and no `until` cuts into them.
-The key spans then describe the same mask as the query spans, and a kernel may use whichever suits it.
+Every query and key of a batch row belongs to one document. Padding is a document too, with no keys or with no queries.
+A document is *regular* when both ends of its queries' spans rise with the query, and no `until` hides a key inside a
+span. The keys' spans then describe the same mask as the queries', and a kernel may use whichever suits it.
 
-A document takes one slot for each `SLOT_TOKENS` of its longer side. Slots are sorted by class, and by position within
-a class. Class 0 holds the irregular documents. The last class holds those of up to 16 tokens, and each class before it
-doubles that bound, so long documents come first.
+A document takes one *slot* for each `SLOT_TOKENS` of its queries or of its keys, whichever are more. Slots are sorted
+by *class*, and by position within a class. Class 0 holds the irregular documents. The last class holds those of up to
+16 tokens, and each class before it doubles that bound, so long documents come first.
 """
 
 from typing import NamedTuple
@@ -35,11 +35,14 @@ class Plan(NamedTuple):
     keys: Tensor
     """`[B, Tk, 2]` int32: the queries that may see each key. A key whose span is empty loads as zeros."""
     slots: Tensor
-    """int32 rows. The first `HEADER_ROWS` hold where each class ends. Each slot then holds its document's query span,
-    key span, batch row, first slot, number of slots and, for trees, its *reach*: the latest end of
-    its own keys' spans. Rows past the end of the last class are unwritten."""
+    """`[rows, SLOT_WORDS]` int32. The first `HEADER_ROWS` hold the number of slots up to the end of each class.
+
+    Each later row is a slot. Words 0 to 6 describe its document: the span of its queries, the span of its keys, its
+    batch row, its first slot and its number of slots. For trees, word 7 is the slot's *reach*, the latest end of its
+    own keys' spans, and otherwise it is 0. Rows past the end of the last class are unwritten.
+    """
     cuts: str
-    """What may make a document irregular: nothing, the branches of a tree, or any `until`, such as that of holes."""
+    """What may make a document irregular: nothing (""), a tree's "branches", or any `until`, such as "holes"."""
 
 
 class Documents(NamedTuple):
@@ -83,7 +86,7 @@ def empty_plan(
 
 
 def empty_intervals_plan(first: Tensor, key_tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The same for a mask of `[B, Tq]` intervals, in which each query may bring two documents."""
+    """The same for a mask of `[B, Tq]` intervals, which has room for two documents a query."""
     batch, query_tokens = first.shape
     slots = empty_slots(batch, 2 * query_tokens, query_tokens, key_tokens, first.device)
     return slots.new_empty(batch, query_tokens, 2), slots.new_empty(batch, key_tokens, 2), slots

@@ -17,26 +17,28 @@ def plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens
 
 
 def find_documents(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Documents:
-    """Split each row wherever the queries on the two sides share no key. Each query brings two documents."""
+    """Split each row wherever the queries on the two sides share no key. Most of the documents are empty."""
     batch, query_tokens = first.shape
     first, last = first.long().clamp(0, key_tokens), last.long().clamp(0, key_tokens)
     key_positions = torch.arange(key_tokens, device=first.device).repeat(batch, 1)
     if until is not None:
         first, last = _trim_holes(first, last, until > 0, key_positions)
 
-    # The tightest intervals that hold the real ones and rise with the query.
+    # From `low` to `high`: the narrowest intervals that contain the real ones, and whose ends never fall.
     blind = first >= last
     low = _least_from_here(first.masked_fill(blind, key_tokens))
     high = last.masked_fill(blind, 0).cummax(1).values
     high_before = pad(high, (1, 0))
 
-    # A run of blind queries is one document. The keys that lie unseen before a document are another.
+    # Shapes must not depend on data, so each query gets two documents: one for the unseen keys before it, and one that
+    # starts at it. Both are empty unless the query opens a document. A run of queries that see no key opens only one.
     opens = (high_before[:, :-1] <= low) & ~(blind & pad(blind, (1, 0))[:, :-1])
     query_starts = torch.arange(query_tokens, device=first.device) * opens
     key_starts = torch.stack([high_before[:, :-1], torch.where(blind, high, low)], 2) * opens[..., None]
     query_offsets = pad(query_starts.cummax(1).values.repeat_interleave(2, 1), (0, 1), value=query_tokens)
     key_offsets = torch.cat([key_starts.flatten(1).cummax(1).values, high_before[:, -1:]], 1)
 
+    # A document is irregular if a query's interval is narrower than `low` to `high`, or `until` shortens a key's span.
     queries = torch.stack([torch.where(blind, high, first), torch.where(blind, high, last)], 2).int()
     seen_from = torch.searchsorted(high, key_positions, right=True)
     seen_to = torch.searchsorted(low, key_positions, right=True)

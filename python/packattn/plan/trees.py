@@ -41,7 +41,7 @@ def find_subtree_ends(parents: Tensor) -> Tensor:
         last = last[last]
     ends = last + 1
 
-    # Every segment must follow either its parent or a sibling's subtree.
+    # In depth-first order every segment comes right after its parent, or right after the subtree of a sibling.
     followers = (parents == before).sum() + (pad(parents, (0, 1), value=count)[ends] == parents).sum()
     ordered = (followers == count) & (parents < own).all()
     if ordered.is_cpu and not ordered:
@@ -51,7 +51,7 @@ def find_subtree_ends(parents: Tensor) -> Tensor:
 
 
 def find_trees(offsets: Tensor, subtree_ends: Tensor, tokens: int, window: int) -> Documents:
-    """Each root's document is its whole tree, and those of the other segments are empty."""
+    """One document a segment, so that shapes stay fixed: a root's is its whole tree, and the others are empty."""
     segments = offsets_to_segment_ids(offsets, tokens)
     ends, positions = offsets[subtree_ends].long(), torch.arange(tokens, device=offsets.device)
     tree_offsets = pad(ends.cummax(0).values, (1, 0))
@@ -71,7 +71,10 @@ def find_trees(offsets: Tensor, subtree_ends: Tensor, tokens: int, window: int) 
 
 
 def _look_back(positions: Tensor, until: Tensor, steps: int) -> Tensor:
-    """Each token's ancestor some steps up its path, or else its root: the last token before it at that depth."""
+    """The token so many steps up each token's path, or the path's first.
+
+    A token's depth is how many earlier tokens it sees. Its ancestor at a depth is the last earlier token that deep.
+    """
     tokens = len(positions)
     closed = until.new_zeros(tokens + 1).scatter_add_(0, until, torch.ones_like(until)).cumsum(0)[:-1]
     depths = positions - closed
