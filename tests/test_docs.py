@@ -113,6 +113,8 @@ def test_commands_name_files_options_and_extras_that_exist(page):
             if "pip" in words and (named := re.search(r"\[(.+)]", word)):
                 assert set(named[1].split(",")) <= set(re.findall(r"(?m)^(\w+) =", extras)), word
             arguments = words[index + 1 :]
+            if (word, *arguments[:1]) == ("packattn", "run"):  # The options after it are another program's.
+                continue
             options = {argument.partition("=")[0] for argument in arguments if argument.startswith("--")}
             if options and "pytest" not in words and (program := program_named(word, words[index - 1])):
                 assert options <= options_of(program, arguments), words

@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from packattn import _C, varlen_attention
+from packattn import _C, launch, varlen_attention
 from packattn.attention import table
 from packattn.attention.arguments import Options
 from packattn.attention.checks import MAX_HEAD_SIZE, Signature
@@ -76,7 +76,11 @@ def report(device: str, dtype: torch.dtype, head_size: int) -> bool:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m packattn", description=__doc__)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["run"]:
+        launch.run(arguments[1:])
+    epilog = "`python -m packattn run COMMAND...` runs a command with the transformers backends registered."
+    parser = argparse.ArgumentParser(prog="python -m packattn", description=__doc__, epilog=epilog)
     parser.add_argument("--head-size", type=int, default=64, help="the head size to describe and check (default: 64)")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="one kind of device (default: all)")
     options = parser.parse_args(arguments)
