@@ -7,6 +7,7 @@ from packattn.hf.check import check_model
 from packattn.hf.helpers import document_losses, pad_packed, pool_documents, position_ids_from_mask
 from packattn.hf.prefixes import PrefixPack, pack_prefixes
 from packattn.hf.split import split_batch
+from packattn.hf.trl import group_by_prompt
 
 __all__ = [
     "PrefixPack",
@@ -14,6 +15,7 @@ __all__ = [
     "document_losses",
     "flash_attn_varlen_func",
     "gather_tokens",
+    "group_by_prompt",
     "pack_prefixes",
     "packing",
     "pad_packed",

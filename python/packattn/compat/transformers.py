@@ -53,6 +53,16 @@ def calls_a_backend(cls: Any) -> bool:
     return cls._can_set_attn_implementation()
 
 
+def restore_on_stop(manager: Any, backends: dict[str, str | None]) -> None:
+    """Make a manager of continuous batching give its model these backends, by sub-configuration, when it stops."""
+    if not hasattr(manager, "_original_attn_impl"):
+        raise NotImplementedError(
+            "packattn: continuous batching needs ContinuousBatchingManager._original_attn_impl, which transformers "
+            f"{transformers.__version__} lacks. Upgrade packattn, or use generate"
+        )
+    manager._original_attn_impl = backends
+
+
 def watch_selection(selected: Callable[[Any, str], None]) -> None:
     """Call `selected(model, backend)` as each model is built, and from `set_attn_implementation`."""
     cls: Any = transformers.PreTrainedModel

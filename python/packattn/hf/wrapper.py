@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from packattn.compat import transformers as compat
 from packattn.compat.dynamo import never_a_graph_of_its_own
 from packattn.hf import call, limits, pictures
 from packattn.hf.batch import BOUNDARIES, read_batch
@@ -63,7 +64,11 @@ def _subclass(cls: Any, forward: Forward) -> type:
     wrapped.packattn_eager_keywords = eager_keywords(cls)
     if issubclass(cls, PreTrainedModel):
         wrapped.can_generate = staticmethod(cls.can_generate)
-        for name, replacement in (("generate", _generate), ("get_rope_index", _get_rope_index)):
+        for name, replacement in (
+            ("generate", _generate),
+            ("get_rope_index", _get_rope_index),
+            ("init_continuous_batching", _init_continuous_batching),
+        ):
             if hasattr(cls, name):
                 setattr(wrapped, name, _override(wrapped, name, replacement))
     return wrapped
@@ -155,6 +160,22 @@ def _generate(model: Any, generate: Forward, /, *args: Any, **kwargs: Any) -> An
     reason = "generate continues one document a row, as a cache that holds tokens does"
     marks = _one_text_a_row(model, given | kwargs, reason)
     return generate(*args, **{name: marks[name] for name in kwargs if name in marks})
+
+
+def _init_continuous_batching(model: Any, init: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Only transformers' own backends read a paged cache, so the model has its default until the manager stops."""
+    configs = {"": model.config} | {name: getattr(model.config, name, None) for name in model.config.sub_configs}
+    if not any(map(chosen_backend, configs.values())):
+        return init(*args, **kwargs)
+    chosen = {name: compat.backend(config) for name, config in configs.items() if config is not None}
+    model.set_attn_implementation(model.get_correct_attn_implementation(None))
+    try:
+        manager = init(*args, **kwargs)
+        compat.restore_on_stop(manager, chosen)
+    except BaseException:
+        model.set_attn_implementation(chosen)
+        raise
+    return manager
 
 
 def _one_text_a_row(model: Any, inputs: dict[str, Any], reason: str) -> dict[str, Any]:
