@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import CUDABackend, nvidia
 
-from packattn.attention.arguments import Arguments, Upstream, empty_gradients, empty_outputs
+from packattn.attention.arguments import Arguments, Upstream, empty_gradients
 from packattn.attention.checks import check
 from packattn.plan.format import empty_plan
 from packattn.triton_kernels.compat import is_tested_triton
@@ -53,7 +53,7 @@ def compile_row(architecture, element_bytes, size, tf32):
     query, key = (torch.empty(16, heads, size, dtype=dtype) for heads in (7, 1))
     plan = empty_plan(1, 16, 16, query.device)
     arguments = Arguments(query, key, key, torch.empty(7), None, *plan, "branches", 1.0, 30.0, 0.0)
-    out, lse = empty_outputs(query, key)
+    out, lse = torch.empty_like(query), torch.empty(7, 16)
     variant = variant_for(check(arguments), architecture, tf32)
     tensors = Upstream(out, lse, out, lse), empty_gradients(arguments, lse)
     portable.forward(arguments, variant, out, lse)
