@@ -33,19 +33,19 @@ COLUMNS = TileSet._fields
 
 def candidates(table: str, size: int) -> list[Any]:
     if table == "hopper":
-        from packattn.triton_kernels.hopper.config import SCHEDULES
+        from packattn.triton_kernels.hopper.config import SETTINGS
 
         choices = itertools.product((64, 128, 256, 512, 1024), (2, 3, 4) if size == 64 else (2,))
-        return [SCHEDULES[size]._replace(section_slots=slots, stages=stages) for slots, stages in choices]
+        return [SETTINGS[size]._replace(section_slots=slots, stages=stages) for slots, stages in choices]
     sides = (16, 32) if table == "short" else (32, 64, 128)
     return [Tiles(*tiles) for tiles in itertools.product(sides, sides, (4, 8), (1, 2))]
 
 
 def install(table: str, size: int, candidate: Any) -> None:
     if table == "hopper":
-        from packattn.triton_kernels.hopper.config import SCHEDULES
+        from packattn.triton_kernels.hopper.config import SETTINGS
 
-        SCHEDULES[size] = candidate
+        SETTINGS[size] = candidate
         return
     changes = {table: candidate}
     if table == "key_gradient":

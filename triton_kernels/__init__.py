@@ -1,9 +1,9 @@
-"""The Triton kernels. docs/design.md defines the words and the notation that they use.
+"""The Triton kernels. docs/gpu.md explains them, and docs/glossary.md defines their words and notation.
 
 plan/       the GPU planner, and how kernels read a plan
 portable/   the forward and backward for every GPU, dtype and option
 hopper/     the tuned backward, in Gluon
 compat/     every private name of Triton
 
-The modules beside this one are common to the portable kernels and Hopper's.
+The modules beside this one are common to the portable kernels and Hopper's. In a kernel, `V` is its `Variant`.
 """

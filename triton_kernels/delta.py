@@ -75,7 +75,7 @@ def delta_kernel(
     ROWS: tl.constexpr = TILE_BYTES // (V.block * V.element_bytes)
     outs, grad_queries = _dense(out, tokens, V.heads, V.value_size), _dense(grad_query, tokens, V.heads, V.head_size)
     grad_outs = View(grad_out, batch_stride, token_stride, head_stride)
-    # From the last slot to the first, which leaves in the L2 what the next launch starts with.
+    # Go from the last slot to the first. The next launch starts at the first, and finds its data still in the L2.
     items = slots_over(slots, SHORT) * V.heads
     huge = tl.zeros([SLOT_TOKENS], tl.int1)
     for countdown in range(program, items, stride):

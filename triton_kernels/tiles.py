@@ -48,12 +48,15 @@ class Backward(NamedTuple):
 
 
 class Rows(NamedTuple):
+    """The queries or the keys of a tile."""
+
     batch: tl.tensor
     tokens: tl.tensor
     heads: tl.tensor
     real: tl.tensor
+    """False for rows past the document's end."""
     begin: tl.tensor
-    """With `end`, each row's span of the other side."""
+    """With `end`, the span of keys that each query sees, or of queries that see each key."""
     end: tl.tensor
 
 

@@ -10,7 +10,7 @@ from packattn.attention.checks import Signature
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """The head shape and the options of a call, as compile-time constants. Make one of each: they hash by identity."""
+    """A call's head shape and options, as compile-time constants. Get one from `variant_for`: they hash by identity."""
 
     element_bytes: int
     heads: int
@@ -38,6 +38,7 @@ class Variant:
 
     @cached_property
     def head_block(self) -> int:
+        """The head size, padded to what Triton can hold and multiply."""
         return max(next_power_of_2(self.head_size), 16)
 
     @cached_property

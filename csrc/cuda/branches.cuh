@@ -7,7 +7,7 @@
 namespace packattn::cuda {
 
 // How many key tiles to move from the one at `first_key`, in `kDirection`, to reach one that a query may see.
-// There must be a tile on that side. The outermost is always seen.
+// There must be a tile on that side. The search always stops at the outermost one.
 template <class C, int kDirection>
 __device__ int tiles_to_next(const Attention& attention, const Tile& tile, int first_key) {
   if constexpr (!C::kBranches) return 1;
@@ -28,11 +28,11 @@ __device__ int tiles_to_next(const Attention& attention, const Tile& tile, int f
   return 1 + uint32_t(max(gap, 0)) / C::kKeys;
 }
 
-// Where the queries end that see each key of a tile, spread over the lanes.
+// For each key of a tile, the first query that no longer sees it. Each lane holds those of every 32nd key.
 template <bool kBranches, int kKeys>
-class Cuts {
+class KeyEnds {
  public:
-  __device__ Cuts(const Attention& attention, const Tile& tile, int first_key) {
+  __device__ KeyEnds(const Attention& attention, const Tile& tile, int first_key) {
     if constexpr (kBranches) {
       const Span* spans = attention.plan.keys + int64_t{tile.batch} * attention.sizes.key_tokens;
 #pragma unroll

@@ -1,5 +1,5 @@
-// The forward on sm_80 and later, with mma.sync. Values are copied in under the score product, and the next keys under
-// the value product, so one buffer of each is enough.
+// The forward on sm_80 and later, with mma.sync. Values are copied in during the product with the keys, and the next
+// keys during the product with the values, so one buffer of each is enough.
 #include "cuda/launch.cuh"
 #include "cuda/ptx/ampere.cuh"
 #include "cuda/softmax.cuh"
@@ -153,11 +153,11 @@ __device__ void attend(const Params& params, Shared<C>& shared, const Tile& tile
       copy_keys<C>(shared.keys, tile, attention.key, sizes.head_size, next_key);
     }
     if (!has_rows) continue;
-    const Cuts<C::kBranches, C::kKeys> cuts(attention, tile, first_key);
+    const KeyEnds<C::kBranches, C::kKeys> ends(attention, tile, first_key);
     uint32_t weights[C::kBands][C::kKeys / 4];
 #pragma unroll
     for (int band = 0; band < C::kBands; ++band) {
-      softmax[band].weigh(attention, scores[band], first_key, cuts);
+      softmax[band].weigh(attention, scores[band], first_key, ends);
       softmax[band].rescale(out[band]);
       pack_weights<typename C::Element>(scores[band], weights[band]);
     }

@@ -1,5 +1,5 @@
 // The forward on Hopper. In each persistent block one warp schedules and loads, one stores, and two or three consumer
-// warpgroups each attend 64 rows. One consumer's softmax runs under the others' products.
+// warpgroups each attend 64 rows. One consumer's softmax overlaps the others' products.
 #include "cuda/softmax.cuh"
 #include "cuda/tma.cuh"
 
@@ -162,7 +162,7 @@ class Consumer {
       __syncwarp();
       release(shared_.attended, use);
       if (tokens == 0) break;
-      // Small tiles have only a first part, so the consumers take it in turn.
+      // Small tiles have only a first part, so the consumers take turns at it, to share the work.
       part_ = part_ == C::kConsumers - 1 ? 0 : part_ + 1;
     }
   }
@@ -183,11 +183,11 @@ class Consumer {
         float scores[kWidth / 2];
         shared_.key_ring.full.wait(key_use_);
         start_scores(scores, queries, key_use_);
-        const Cuts<C::kBranches, kWidth> cuts(attention, tile, first_key);
+        const KeyEnds<C::kBranches, kWidth> ends(attention, tile, first_key);
         wgmma_wait<0>();
         pin(scores);
         release(shared_.key_ring.empty, key_use_);
-        softmax.weigh(attention, scores, first_key, cuts);
+        softmax.weigh(attention, scores, first_key, ends);
         pack_weights<Element>(scores, weights);
       });
 
@@ -201,13 +201,13 @@ class Consumer {
         start_values(out, weights, last_groups);
         const int tiles = tiles_to_next<C, -1>(attention, tile, first_key);
         first_key -= tiles * C::kKeys, left -= tiles;
-        const Cuts<C::kBranches, C::kKeys> cuts(attention, tile, first_key);
+        const KeyEnds<C::kBranches, C::kKeys> ends(attention, tile, first_key);
         wgmma_wait<1>();
         pin(scores);
         release(shared_.key_ring.empty, key_use_ + 1);
         finish_values(out);
-        if (!softmax.weigh_quickly<Element>(attention, scores, first_key, cuts, weights)) {
-          softmax.weigh(attention, scores, first_key, cuts);
+        if (!softmax.weigh_quickly<Element>(attention, scores, first_key, ends, weights)) {
+          softmax.weigh(attention, scores, first_key, ends);
           softmax.rescale(out);
           pack_weights<Element>(scores, weights);
         }

@@ -1,7 +1,8 @@
 // Turns the plan's slots into tiles, which persistent blocks claim by ticket, longest first.
 //
-// A tile is some consecutive queries of one document, for a pack of query heads that share a key head. Its rows are cut
-// into parts of 64, and a part's row r holds token r / pack and head r % pack.
+// A tile is some consecutive queries of one document, for a head pack: `pack` query heads that share a key head. Its
+// rows are cut into parts of 64, and a part's row r holds token r / pack and head r % pack. docs/gpu.md and
+// docs/glossary.md define the other words.
 #pragma once
 
 #include "cuda/ptx/common.cuh"
@@ -102,7 +103,8 @@ class Schedule {
     const int short_ticket = ticket - (long_end - long_begin) * tiling.slot_tickets;
     if (short_ticket >= short_slots * tiling.packs) return false;
 
-    // Short work hides the next claim behind it. Long work claims late, so that an idle block gets the ticket.
+    // Before short work, claim the next ticket now, which hides the atomic. Before long work do not, since an idle
+    // block could run that ticket sooner.
     const bool is_short = claimed_ = short_ticket >= 0;
     if (claims && is_short) claim_ = atomicAdd(tickets, 1);
     const Slot slot =
@@ -124,7 +126,7 @@ class Schedule {
       pack_ = first_pack + within % width;
       queries_.begin += (tiles - 1 - within / width) * tiling.tile_tokens;
     } else if (claims) {
-      // The document's other tickets are spare too, and there are many when it has far more keys than queries.
+      // This ticket is past the document's last tile. Skip its others too, which are many if keys outnumber queries.
       atomicMax(tickets, first_ticket + slot.slot_count * tiling.slot_tickets - int(gridDim.x));
     }
 

@@ -1,7 +1,8 @@
 // The mask and the online softmax, on the accumulator layout that mma.sync and wgmma share.
 //
-// A warp holds 16 rows. A thread's value i lies in row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane %
-// 4) + i % 2.
+// A warp holds 16 rows. A thread's value i lies in
+//   row     lane / 4 + 8 * (i / 2 % 2)
+//   column  8 * (i / 4) + 2 * (lane % 4) + i % 2
 #pragma once
 
 #include "cuda/branches.cuh"
@@ -30,14 +31,14 @@ class Softmax {
   // Turns the products with the keys from `first_key` on into weights, relative to each row's maximum so far.
   template <int kCount, bool kBranches>
   __device__ void weigh(const Attention& attention, float (&scores)[kCount], int first_key,
-                        const Cuts<kBranches, 2 * kCount>& cuts) {
+                        const KeyEnds<kBranches, 2 * kCount>& ends) {
     if (attention.softcap > 0) {
       const float inner = __fdividef(attention.scale, attention.softcap);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] = tanh_approx(scores[i] * inner);
     }
     mask(scores, first_key);
-    if constexpr (kBranches) cut(scores, cuts);
+    if constexpr (kBranches) cut(scores, ends);
 
     const float scale = outer_scale(attention) * kLog2E;
     float origin[2], shift[2];
@@ -74,13 +75,13 @@ class Softmax {
   // one and the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows that maximum.
   template <class Element, int kCount, bool kBranches>
   __device__ bool weigh_quickly(const Attention& attention, const float (&scores)[kCount], int first_key,
-                                const Cuts<kBranches, 2 * kCount>& cuts, uint32_t* pairs) {
+                                const KeyEnds<kBranches, 2 * kCount>& ends, uint32_t* pairs) {
     const float scale = attention.scale * kLog2E, shift[] = {max_[0] * scale, max_[1] * scale};
     auto is_modest = [&](int half) { return fabsf(shift[half]) <= kLargestShift || !real_[half]; };
     if (!__all_sync(kAllLanes,
                     sees_all(first_key, 2 * kCount) && is_modest(0) && is_modest(1) && attention.softcap == 0))
       return false;
-    if (kBranches && is_cut(cuts)) return false;
+    if (kBranches && is_cut(ends)) return false;
     float sums[2];
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
@@ -161,16 +162,16 @@ class Softmax {
 
   // In a tree a row's span ends just after its own token.
   template <int kKeys, bool kBranches>
-  __device__ bool is_cut(const Cuts<kBranches, kKeys>& cuts) const {
-    return __any_sync(kAllLanes, cuts.before(__reduce_max_sync(kAllLanes, max(visible_[0].end, visible_[1].end))));
+  __device__ bool is_cut(const KeyEnds<kBranches, kKeys>& ends) const {
+    return __any_sync(kAllLanes, ends.before(__reduce_max_sync(kAllLanes, max(visible_[0].end, visible_[1].end))));
   }
 
   template <int kCount>
-  __device__ void cut(float (&scores)[kCount], const Cuts<true, 2 * kCount>& cuts) const {
-    if (!is_cut(cuts)) return;
+  __device__ void cut(float (&scores)[kCount], const KeyEnds<true, 2 * kCount>& ends) const {
+    if (!is_cut(ends)) return;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
-      const int end = cuts.end_at(i / 2 * 8 + i % 2, lane_index() % 4 * 2);
+      const int end = ends.end_at(i / 2 * 8 + i % 2, lane_index() % 4 * 2);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         if (end < visible_[half].end) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;

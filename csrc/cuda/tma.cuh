@@ -13,10 +13,10 @@ namespace ptx = ::cuda::ptx;
 // Moves boxes of [tokens, heads, 64 columns], that stop at the end of a span of tokens: a load fills the rest with
 // zeros, and a store drops it.
 //
-// TMA clips only at the end of a dimension, so tokens take three. The first is kExtent long, and a copy starts the
-// span's length before its end. The second moves on to where the span ends, over all batch rows. The third moves back
-// by kExtent tokens, as addresses wrap at 2^64. An earlier base address would not do instead: clipped elements touch
-// it.
+// TMA clips only at the end of a dimension, so the tokens are spread over three dimensions. The first is kExtent long,
+// and a copy starts the span's length before its end. The second moves on to where the span ends, over all batch rows.
+// The third moves back by kExtent tokens, as addresses wrap at 2^64. An earlier base address would not do instead:
+// clipped elements touch it.
 struct ClippedMap {
   static constexpr int kExtent = 1 << 30;
 

@@ -1,1 +1,5 @@
-"""The five-product backward on Hopper, in Gluon. docs/design.md explains its warps and the `dq` hand-over."""
+"""The five-product backward on Hopper, in Gluon. Start at launch.py.
+
+docs/gpu.md has its words, its warps, the timeline of a step, and who arrives and waits at each barrier.
+In every function, `C` is the kernel's `Config`, and `HALF` is the number of a consumer, 0 or 1.
+"""

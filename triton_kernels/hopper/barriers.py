@@ -10,22 +10,20 @@ from packattn.triton_kernels.compat.gluon import barrier
 
 
 class Barriers(NamedTuple):
+    """docs/gpu.md has a table of who arrives at each, and who waits."""
+
     item_full: Any
     item_empty: Any
     values_full: Any
     values_empty: Any
-    """These two have a barrier for each consumer's input that has one stage: past head size 128 the first's is keys."""
     keys_read: Any
-    """One for each half: `dq` no longer needs its keys."""
     step_sent: Any
     step_full: Any
     step_empty: Any
     weights_full: Any
-    """Past head size 128: the first consumer has left the weights for the second."""
     scores_full: Any
     scores_empty: Any
     turn: Any
-    """The step's partial `dq` is this block's to add to."""
     panel_full: Any
     panel_empty: Any
 
@@ -46,6 +44,7 @@ def stage_of(ring: gl.shared_memory_descriptor, use: gl.tensor) -> Any:
 
 @gluon.jit
 def wait(barriers: gl.shared_memory_descriptor, use: gl.tensor) -> None:
+    """A barrier keeps only the parity of its uses, so a warp must not be a whole lap of the ring ahead or behind."""
     mbarrier.wait(stage_of(barriers, use), (use.to(gl.uint32) // barriers.shape[0] % 2).to(gl.int32))
 
 
@@ -57,6 +56,6 @@ def wait_for_previous(barriers: gl.shared_memory_descriptor, use: gl.tensor) -> 
 
 @gluon.jit
 def arrive(barriers: gl.shared_memory_descriptor, use: gl.tensor) -> None:
-    """One thread arrives for the whole partition, once all of it is here."""
+    """One thread arrives for the whole warp or warpgroup, once all of its threads are here."""
     barrier()
     mbarrier.arrive(stage_of(barriers, use))

@@ -19,36 +19,40 @@ PANEL_BYTES = 4 * TILE.value**2
 class Config:
     variant: Variant
     size: int
-    """The head size in shared memory."""
+    """The head size, padded as it is in shared memory."""
     halves: int
-    """2 when each consumer takes half of a key tile, and 1 when each takes one of its gradients."""
+    """2 when each consumer takes half of a key tile, and 1 when each takes one of the tile's two gradients."""
     keys: int
-    """In a long document's key tile."""
+    """The keys in a long document's key tile."""
     panels: int
-    """Of `dq`."""
+    """The panels that cover `dq`'s columns."""
     short: int
-    """The longest document that is not long."""
+    """Documents up to this length take the one-pass backward."""
     pack: int
-    """The query heads in a step's rows."""
+    """The query heads in a head pack. A step's row `r` holds its token `r // pack` and its head `r % pack`."""
     tokens: int
+    """The queries in a step."""
     packs: int
+    """The head packs in all."""
     group_packs: int
+    """The head packs that share one key head."""
     section_slots: int
-    """Key heads are interleaved while a document's slots, times those heads, stay under this."""
+    """Tickets alternate between as many key heads as keep those heads, times the document's slots, within this."""
     stages: int
-    """Of queries, and of their `dS`. A consumer that skips steps relies on the two being equal."""
+    """Of the ring of queries, and of the ring of `dS`. A consumer that skips steps relies on the two being equal."""
     registers: tuple[int, int, int]
-    """Of a thread in a consumer, in the warpgroup for `dq`, and in the single warps."""
+    """The registers of a thread in a consumer, in the `dq` warpgroup, and in the loaders and movers."""
 
     def tiles(self, query_tokens: int, key_tokens: int) -> int:
-        """Room for the partial sums of `dq` by tile, with a ragged last tile for each document that has any.
+        """The most tiles of partial `dq` that any packing of these tokens needs.
 
-        Only a document of several key tiles has partial sums, so the number of keys bounds the ragged tiles.
+        Only a document of several key tiles has partial sums, so the number of keys bounds the number of documents
+        that add a ragged last tile.
         """
         return (query_tokens // self.tokens + key_tokens // self.keys) * self.packs
 
     def tiles_fit(self, query_tokens: int, key_tokens: int) -> bool:
-        """Whether that room is within the memory bound, less an eighth for the plan and the words of each row."""
+        """Whether those tiles are within the memory bound, less an eighth for the plan and the words of each row."""
         variant = self.variant
         rows = query_tokens * variant.heads + key_tokens * variant.key_heads
         tensors_and_gradients = 2 * rows * (variant.head_size + variant.value_size) * variant.element_bytes
@@ -60,8 +64,8 @@ class Config:
         return not (self.tiles_fit(self.tokens, 0) and self.tiles_fit(0, self.keys))
 
 
-class Schedule(NamedTuple):
-    """`Config` describes these."""
+class Settings(NamedTuple):
+    """The part of a `Config` that is found by timing."""
 
     section_slots: int
     stages: int
@@ -72,20 +76,32 @@ LARGEST_PACK = 8
 # `section_slots` was measured with four query heads of size 128 to a key head.
 TUNED_GROUP_COLUMNS = 4 * 128
 # By head size. 64 and 128 were measured on an H100. bench/tune.py times the alternatives.
-SCHEDULES = {
-    64: Schedule(section_slots=256, stages=4, registers=(184, 88, 56)),
-    128: Schedule(section_slots=256, stages=2, registers=(208, 64, 32)),
-    256: Schedule(section_slots=256, stages=2, registers=(200, 72, 40)),
+SETTINGS = {
+    64: Settings(section_slots=256, stages=4, registers=(184, 88, 56)),
+    128: Settings(section_slots=256, stages=2, registers=(208, 64, 32)),
+    256: Settings(section_slots=256, stages=2, registers=(200, 72, 40)),
 }
 
 
 @functools.cache
 def configure(variant: Variant) -> Config:
     pack = math.gcd(variant.group, LARGEST_PACK)
-    packing = pack, TILE.value // pack, variant.heads // pack, variant.group // pack
-    halves, short = (2, TILE.value) if variant.block <= 128 else (1, tiles_for(variant).short.keys)
-    tiling = halves, halves * TILE.value, math.ceil(variant.head_size / TILE.value), short
-    # A key head with less work needs more company, or the tiles that wait for each other start too close together.
-    section_slots, stages, registers = SCHEDULES[variant.block]
-    section_slots *= max(TUNED_GROUP_COLUMNS // (variant.group * variant.block), 1)
-    return Config(variant, variant.block, *tiling, *packing, section_slots, stages, registers)
+    halves = 2 if variant.block <= 128 else 1
+    settings = SETTINGS[variant.block]
+    # Interleave more key heads when each has little work, so that a tile's `dq` is ready before the next tile needs it.
+    interleaving = max(TUNED_GROUP_COLUMNS // (variant.group * variant.block), 1)
+    return Config(
+        variant=variant,
+        size=variant.block,
+        halves=halves,
+        keys=halves * TILE.value,
+        panels=math.ceil(variant.head_size / TILE.value),
+        short=TILE.value if halves == 2 else tiles_for(variant).short.keys,
+        pack=pack,
+        tokens=TILE.value // pack,
+        packs=variant.heads // pack,
+        group_packs=variant.group // pack,
+        section_slots=settings.section_slots * interleaving,
+        stages=settings.stages,
+        registers=settings.registers,
+    )

@@ -1,4 +1,4 @@
-"""What a consumer warpgroup does with a 64 by 64 tile in its registers, in either of the ways to share the work."""
+"""What the consumers of key_gradients.py and of wide_heads.py both do with a 64 by 64 tile in their registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.hopper.barriers import stage_of
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import Arguments, Buffers, ClippedMap, product_layout, store_box, zeros
+from packattn.triton_kernels.hopper.memory import Buffers, ClippedMap, KernelArguments, product_layout, store_box, zeros
 from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step, locate_rows
 from packattn.triton_kernels.huge_scores import HUGE_LSE, is_huge, load_normalisers
 from packattn.triton_kernels.plan.slots import load_spans
@@ -26,7 +26,8 @@ def indices(AXIS: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def between(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     """Which columns lie within each row's bounds."""
-    # Bits 1 and 2 of a column come from the thread. Moving them to the bounds leaves constants to compare with.
+    # Only bits 1 and 2 of a column's number differ between threads. Taking them off both sides of the comparison
+    # leaves a constant for each column.
     columns = indices(1)[None, :]
     return ((columns & ~6) - (low[:, None] - (columns & 6))).to(gl.uint32) < (high - low).to(gl.uint32)[:, None]
 
@@ -38,7 +39,7 @@ def as_operand(tile: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def narrow(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Round to 16 bits, two to a register. The compiler would keep a register for each that is read again."""
+    """Round to 16 bits. In assembly, so that they stay two to a register: the compiler would keep one in each."""
     if gl.float16 == DTYPE:
         return gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,f,f", [tile], gl.float16, False, 2)
     else:
@@ -47,7 +48,7 @@ def narrow(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def widen(tile: gl.tensor) -> gl.tensor:
-    """Undo `_narrow` here and now, and not once for all uses."""
+    """Undo `narrow`. In assembly, or the compiler would widen once for all uses and keep the result in registers."""
     if tile.dtype == gl.float16:
         code: gl.constexpr = (
             "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
@@ -97,13 +98,13 @@ def load_by_query(ring: gl.shared_memory_descriptor, use: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
-def load_key_spans(args: Arguments, item: Item, HALF: gl.constexpr) -> gl.tuple:
+def load_key_spans(args: KernelArguments, item: Item, HALF: gl.constexpr) -> gl.tuple:
     keys = item.key_begin + HALF * TILE + indices(0)
     return load_spans(args.key_spans, item.batch, args.key_tokens, keys, keys < item.key_end)
 
 
 @gluon.jit
-def _load_corrections(args: Arguments, step: Step, lse: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def _load_corrections(args: KernelArguments, step: Step, lse: gl.tensor, C: gl.constexpr) -> gl.tensor:
     # Only a column's low 3 bits come from the thread, so two addresses and constant offsets serve all 16 loads.
     # The copy depends on the step, which keeps the compiler from holding those addresses through every step.
     columns = indices(1)
@@ -114,7 +115,7 @@ def _load_corrections(args: Arguments, step: Step, lse: gl.tensor, C: gl.constex
 
 @gluon.jit
 def find_exponents(
-    args: Arguments,
+    args: KernelArguments,
     buffers: Buffers,
     use: gl.tensor,
     step: Step,

@@ -26,7 +26,7 @@ from packattn.triton_kernels.hopper.consumer import (
     times,
     widen,
 )
-from packattn.triton_kernels.hopper.memory import Arguments, Buffers, zeros
+from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments, zeros
 from packattn.triton_kernels.hopper.messages import BOTH, Item, Step, half_keys, next_item, next_step, receive, uniform
 from packattn.triton_kernels.plan.slots import load_spans
 from packattn.triton_kernels.tiles import Rows, row_offsets
@@ -35,7 +35,7 @@ from packattn.triton_kernels.weights import finish_delta, inverse, score, softma
 
 @gluon.jit
 def _long_step(
-    args: Arguments,
+    args: KernelArguments,
     buffers: Buffers,
     barriers: Barriers,
     half_use: gl.tensor,
@@ -54,7 +54,7 @@ def _long_step(
     wait(barriers.step_full, use)
     products = start_product(key, query)
 
-    # Shared memory is slow to answer under the products, so each read starts well before its use.
+    # Shared memory is slow to answer while wgmma is reading it, so each read starts well before its use.
     step = Step(*receive(buffers.steps, use))
     if first:
         wait(barriers.values_full, half_use)
@@ -81,7 +81,7 @@ def _long_step(
 
 @gluon.jit
 def _short_step(
-    args: Arguments,
+    args: KernelArguments,
     buffers: Buffers,
     barriers: Barriers,
     half_use: gl.tensor,
@@ -106,13 +106,13 @@ def _short_step(
     total = gl.sum(weights, 1)
     weights, slope = narrow(weights, key.dtype), narrow(slope, key.dtype) if V.softcap else None
 
-    # The other consumer has no part in this step, so its half of the stage holds the weights.
+    # The other consumer has no part in this step, so its buffer for `dS` is free to hold the weights.
     wait(barriers.values_full, half_use)
     grad_weights = start_product(grad_out, value)
     own, other = stage_of(buffers.grad_scores, 2 * use + HALF), stage_of(buffers.grad_scores, 2 * use + 1 - HALF)
     wait_for_previous(barriers.scores_empty, use)
     other.permute((1, 0)).store(weights)
-    # Rounding moved the weights' total. Undoing that in delta lets what all values share cancel from dS.
+    # Rounding the weights changed their total. Correcting delta for that lets an offset in the values cancel from dS.
     correction = total * inverse(gl.sum(widen(weights), 1))
     grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
     sums = gl.sum(widen(weights) * grad_weights, 1) * correction
@@ -138,13 +138,15 @@ def _release_item(barriers: Barriers, item_use: gl.tensor) -> None:
 
 
 @gluon.jit
-def form_grad_keys(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, HALF: gl.constexpr) -> None:
+def form_grad_keys(
+    args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, HALF: gl.constexpr
+) -> None:
     item_use, key_phase = gl.to_tensor(0), gl.to_tensor(0)
     item = next_item(buffers, barriers, item_use)
     while uniform(item.first_step) >= 0:
         steps = uniform(item.second_half_steps if HALF else item.first_half_steps)
         grad_key, grad_value = zeros(C.size), zeros(C.size)
-        # The last item's `dk` leaves under this one's first step, if it has one.
+        # The previous item is released after this one's first step, which hides the wait for its `dk` to be stored.
         if (item_use > 0) & (steps == 0):
             _release_item(barriers, item_use - 1)
         if uniform(item.short):
@@ -168,7 +170,8 @@ def form_grad_keys(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.
         else:
             first_step = uniform(item.first_step)
             spans = load_key_spans(args, item, HALF)
-            # This consumer may have skipped steps, and the short rings tell only neighbouring uses apart.
+            # This consumer may have skipped steps, so `step_full` could show it the parity of an earlier lap.
+            # The long ring tells it that the loader has come this far.
             if steps > 0:
                 wait(barriers.step_sent, first_step)
             for index in range(steps):

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait_for_previous
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import Arguments, Buffers, load_box
+from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments, load_box
 from packattn.triton_kernels.hopper.messages import (
     ACTIVE,
     FINAL,
@@ -36,7 +36,7 @@ LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 @gluon.jit
 def _send_item(
-    args: Arguments, buffers: Buffers, barriers: Barriers, use: gl.tensor, item: Item, C: gl.constexpr
+    args: KernelArguments, buffers: Buffers, barriers: Barriers, use: gl.tensor, item: Item, C: gl.constexpr
 ) -> None:
     wait_for_previous(barriers.item_empty, use)
     send(buffers.items, use, item)
@@ -52,7 +52,7 @@ def _send_item(
 
 @gluon.jit
 def _send_step(
-    args: Arguments,
+    args: KernelArguments,
     buffers: Buffers,
     barriers: Barriers,
     use: gl.tensor,
@@ -89,13 +89,13 @@ def _send_step(
 
 @gluon.jit
 def _reach(slots: gl.tensor, slot: Slot, key_tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """The address of where the queries end that a tree's key tile visits."""
+    """The address of the reach of the slot that holds a key tile."""
     return reach_of(slots, slot.first_slot + key_tile // (SLOT_TOKENS // C.keys))
 
 
 @gluon.jit
 def _follows_in_tree(slots: gl.tensor, slot: Slot, key_tile: gl.tensor, begin: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """The flags that name the last earlier key tile to visit the queries from `begin`. Those of siblings do not."""
+    """The flags that name the last earlier key tile to visit the queries from `begin`, skipping ended branches."""
     found, searched = gl.to_tensor(-1), key_tile
     while (found < 0) & (searched > 0):
         searched -= 32
@@ -106,7 +106,7 @@ def _follows_in_tree(slots: gl.tensor, slot: Slot, key_tile: gl.tensor, begin: g
 
 @gluon.jit
 def _send_long(
-    args: Arguments,
+    args: KernelArguments,
     buffers: Buffers,
     barriers: Barriers,
     item_use: gl.tensor,
@@ -119,7 +119,8 @@ def _send_long(
     """Send a key tile and its steps, from its last queries to its first. Returns the number of steps."""
     first_key = slot.key_begin + key_tile * C.keys
     keys = gl.minimum(slot.key_end - first_key, C.keys)
-    # Spans rise with the key, so those at the tile's edges tell who sees any of it, all of it, or its neighbours.
+    # Spans rise with the key, so a few at the tile's edges give the queries that see any of its keys, all of them,
+    # any of the second consumer's, and any of an earlier or a later tile's.
     spans = args.key_spans + 2 * (slot.batch.to(gl.int64) * args.key_tokens + first_key)
     any_from, all_to = gl.load(spans), gl.load(spans + 1)
     all_from, any_to = gl.load(spans + 2 * keys - 2), gl.load(spans + 2 * keys - 1)
@@ -127,7 +128,7 @@ def _send_long(
     earlier_to = gl.load(spans - 1, key_tile > 0, slot.query_begin)
     later_from = gl.load(spans + 2 * C.keys, first_key + C.keys < slot.key_end, slot.query_end)
     if C.variant.branches:
-        # In a tree only their beginnings rise.
+        # In a tree only the spans' beginnings rise, so every end must be read.
         ends = gl.load(spans + 2 * gl.minimum(gl.arange(0, C.keys, LANES), keys - 1) + 1)
         all_to, any_to = gl.min(ends), gl.load(_reach(args.slots, slot, key_tile, C))
     all_to = gl.where(keys < C.keys, 0, all_to)
@@ -140,7 +141,8 @@ def _send_long(
     item = Item(step_use, steps, shared_steps, gl.to_tensor(0), slot.batch, head, first_key, slot.key_end)
     _send_item(args, buffers, barriers, item_use, item, C)
 
-    # Only a document of several key tiles has partial sums, so the key term gives each room for its ragged last tile.
+    # Number the tiles of partial `dq`. A document that has any has over `C.keys` keys, so the second term moves each
+    # later document on by at least one. That leaves room for this one's ragged last tile.
     last_tile = (slot.batch * args.query_tokens + slot.query_begin) // C.tokens + high - 1
     last_tile += ((slot.batch.to(gl.int64) * args.key_tokens + slot.key_begin) // C.keys).to(gl.int32)
     last_begin = slot.query_begin + (high - 1) * C.tokens
@@ -165,7 +167,7 @@ def _send_long(
 
 @gluon.jit
 def _send_short(
-    args: Arguments,
+    args: KernelArguments,
     buffers: Buffers,
     barriers: Barriers,
     item_use: gl.tensor,
@@ -207,7 +209,7 @@ def _claim(counters: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
+def load(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
     KEY_HEADS: gl.constexpr = C.variant.key_heads
     SLOT_TILES: gl.constexpr = SLOT_TOKENS // C.keys
     SLOT_TICKETS: gl.constexpr = SLOT_TILES * KEY_HEADS
@@ -220,7 +222,8 @@ def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr)
     ticket = uniform(_claim(args.counters))
     while ticket < long_tickets:
         slot = load_slot(args.slots, first_long + ticket // SLOT_TICKETS)
-        # Interleaving heads spaces out the tiles that wait for each other, and starts the longest ones first.
+        # Tickets alternate between the key heads of a *section*. That spaces out the tiles that wait for each other,
+        # and starts each head's longest tiles early.
         section = gl.minimum(gl.maximum(C.section_slots // slot.slot_count, 1), KEY_HEADS)
         index, tiles = ticket - (slot.first_slot - first_long) * SLOT_TICKETS, slot.slot_count * SLOT_TILES
         first_head = index // (section * tiles) * section
@@ -233,7 +236,7 @@ def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr)
         ticket = uniform(_claim(args.counters))
 
     if C.halves == 2:
-        # Nothing waits for a short item, so the next is claimed ahead.
+        # No block waits for a short item, so it is safe to claim the next ticket early, which hides the atomic.
         ticket -= long_tickets
         short_tickets = (slots_over(args.slots, 0) - first_short) * PAIRS
         while ticket < short_tickets:
@@ -252,8 +255,8 @@ def load(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr)
 
 
 @gluon.jit
-def load_values(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
-    """Values have one stage, and so have keys past head size 128. Waiting for it must not hold up the steps."""
+def load_values(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
+    """Load what has only one stage: values, and past head size 128 keys. The loader could not afford to wait for it."""
     use = gl.to_tensor(0)
     item = next_item(buffers, barriers, use)
     while item.first_step >= 0:

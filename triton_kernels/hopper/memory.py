@@ -18,7 +18,7 @@ class ClippedMap(NamedTuple):
     batch_tokens: Any
 
 
-class Arguments(NamedTuple):
+class KernelArguments(NamedTuple):
     query: ClippedMap
     grad_out: ClippedMap
     key: ClippedMap

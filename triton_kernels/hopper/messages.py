@@ -7,18 +7,21 @@ from triton.experimental.gluon import language as gl
 
 from packattn.triton_kernels.hopper.barriers import Barriers, stage_of, wait
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import Arguments, Buffers
+from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments
 
 
 class Item(NamedTuple):
     """One key tile of a long document, or a short document for two key heads. Each consumer takes a half."""
 
     first_step: Any
-    """A use of the steps' rings. It is negative in the loader's last message."""
+    """Its first step's use of the steps' rings. A negative one means that the work is over."""
     first_half_steps: Any
     second_half_steps: Any
     short: Any
-    """The halves of a short item take its steps in turn. Those of a long one share them, until the second runs out."""
+    """Whether it is a short document. The consumers then take alternate steps, and otherwise the same ones.
+
+    In a long item the second consumer may stop sooner, because its keys come later and fewer queries see them.
+    """
     batch: Any
     head: Any
     key_begin: Any
@@ -29,7 +32,7 @@ class Step(NamedTuple):
     """A tile of queries that an item visits."""
 
     flags: Any
-    """0 in the loader's last message."""
+    """The bits below, or 0 when the work is over."""
     batch: Any
     head: Any
     begin: Any
@@ -41,31 +44,34 @@ class Step(NamedTuple):
     key_tile: Any
 
 
-# A step's flags. The first two are shifted left by one for the second half.
-ACTIVE = gl.constexpr(1)  # the half takes part
-FINAL = gl.constexpr(4)  # it is the half's last step
+# A step's flags. The first two are the first consumer's. The second consumer's are one bit to the left.
+ACTIVE = gl.constexpr(1)  # the consumer takes part
+FINAL = gl.constexpr(4)  # it is the consumer's last step of the item
 FOLLOWS = gl.constexpr(16)  # an earlier key tile adds to this dq
-PRECEDES = gl.constexpr(32)  # a later key tile does
+PRECEDES = gl.constexpr(32)  # a later key tile adds to this dq
 MASKED = gl.constexpr(64)  # some query misses some key
 LARGE = gl.constexpr(128)  # some lse is too large to be scaled before it is subtracted
 WINDOWED = gl.constexpr(256)  # in a tree, some query's window starts past the first key
 SKIPPED_SHIFT = gl.constexpr(9)  # in a tree, the bits from here count the key tiles since the last that adds to this dq
-BOTH = gl.constexpr(3)
+BOTH = gl.constexpr(3)  # both consumers' ACTIVE
 
-WORDS = gl.constexpr(8)
+WORDS = gl.constexpr(8)  # in a message
 MOVERS = gl.constexpr(2)
-# The loader leads the slowest reader of a step's message by at most twice the stages, and four.
 MESSAGE_STAGES = gl.constexpr(16)
 
 
 @gluon.jit
 def uniform(value: gl.tensor) -> gl.tensor:
-    """The same value, which the compiler now keeps once a warp and cannot hoist from a loop with all that follows."""
+    """Lane 0's value, for a value that all lanes share. It saves registers in two ways.
+
+    The compiler keeps the result in one register for the warp, and cannot hoist what depends on it out of a loop.
+    """
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
 
 
 @gluon.jit
 def send(ring: gl.shared_memory_descriptor, use: gl.tensor, message: gl.tuple) -> None:
+    gl.static_assert(len(message) <= WORDS, "a message is too long")
     index = gl.arange(0, WORDS, gl.BlockedLayout([1], [32], [1], [0]))
     words = gl.zeros_like(index)
     for word in gl.static_range(len(message)):
@@ -100,7 +106,7 @@ def half_keys(item: Item, HALF: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def locate_rows(args: Arguments, step: Step, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def locate_rows(args: KernelArguments, step: Step, rows: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """Where some rows of a step lie in a tensor shaped like `lse`, and their tokens."""
     tokens = step.begin + rows // C.pack
     return (step.batch * C.variant.heads + step.head + rows % C.pack) * args.query_tokens + tokens, tokens

@@ -21,8 +21,8 @@ from packattn.triton_kernels.compat.gluon import add_to_global, barrier, reinter
 from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait, wait_for_previous
 from packattn.triton_kernels.hopper.config import TILE
 from packattn.triton_kernels.hopper.memory import (
-    Arguments,
     Buffers,
+    KernelArguments,
     add_box,
     product_layout,
     store_box,
@@ -52,7 +52,7 @@ def _execute(INSTRUCTION: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _as_partial(args: Arguments, buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
+def _as_partial(args: KernelArguments, buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
     return reinterpret(stage_of(buffers.panels, use), gl.float32, args.partial_map.block_shape, args.partial_map.layout)
 
 
@@ -68,7 +68,9 @@ def _as_gradient(buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descripto
 
 @gluon.jit
 def _in_register_order(panel: gl.tensor) -> gl.tensor:
-    # Rows are warp, upper half and quad. Columns are block, lane of the quad and element.
+    # In wgmma's layout a row is (warp, which of a thread's 2 rows, lane // 4), and a column is (block of 8, lane % 4,
+    # which of a thread's 2 columns). This puts the block first, then the thread, and then that thread's 4 values.
+    gl.static_assert(panel.shape[0] == 64 and panel.shape[1] == 64, "the order is that of a 64 by 64 tile")
     return panel.reshape(4, 2, 8, 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(32, 128)
 
 
@@ -84,7 +86,7 @@ def _load_partial(partial: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load_rows(args: Arguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
+def _load_rows(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
     V: gl.constexpr = C.variant
     rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(TILE)))[:, None]
     columns = PANEL * TILE + gl.arange(0, TILE, gl.SliceLayout(0, product_layout(TILE)))[None, :]
@@ -112,7 +114,7 @@ def _start_product(
 
 
 @gluon.jit
-def form_grad_queries(args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
+def form_grad_queries(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
     PANELS: gl.constexpr = C.panels
     use, total = gl.to_tensor(0), zeros(TILE)
     step = next_step(buffers, barriers.step_sent, use)
@@ -159,9 +161,9 @@ def form_grad_queries(args: Arguments, buffers: Buffers, barriers: Barriers, C: 
 
 @gluon.jit
 def move_panels(
-    args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, FIRST_STEP: gl.constexpr
+    args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, FIRST_STEP: gl.constexpr
 ) -> None:
-    """Take every other step, since waiting for a turn, adding and handing on can outlast one."""
+    """One mover. Each takes every other step, as waiting for its turn, adding and handing on can outlast one."""
     PANELS: gl.constexpr = C.panels
     use = gl.to_tensor(FIRST_STEP)
     step = next_step(buffers, barriers.step_sent, use)

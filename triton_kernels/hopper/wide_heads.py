@@ -28,13 +28,13 @@ from packattn.triton_kernels.hopper.consumer import (
     store_gradient,
     times,
 )
-from packattn.triton_kernels.hopper.memory import Arguments, Buffers, product_layout, zeros
+from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments, product_layout, zeros
 from packattn.triton_kernels.hopper.messages import Item, Step, half_keys, next_item, receive, uniform
 
 
 @gluon.jit
 def _add_to_grad_value(
-    args: Arguments,
+    args: KernelArguments,
     buffers: Buffers,
     barriers: Barriers,
     use: gl.tensor,
@@ -82,7 +82,7 @@ def _add_to_grad_key(
 
 @gluon.jit
 def form_one_gradient(
-    args: Arguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, HALF: gl.constexpr
+    args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr, HALF: gl.constexpr
 ) -> None:
     item_use, key_phase = gl.to_tensor(0), gl.to_tensor(0)
     item = next_item(buffers, barriers, item_use)

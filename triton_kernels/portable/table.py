@@ -7,7 +7,7 @@ from packattn.triton_kernels.variant import Variant
 
 class Tiles(NamedTuple):
     rows: int
-    """Queries times the heads of a group."""
+    """A row is one query with one head of a group."""
     keys: int
     warps: int
     stages: int
@@ -16,6 +16,8 @@ class Tiles(NamedTuple):
 
 
 class TileSet(NamedTuple):
+    """The tiles of each portable kernel, for one dtype and head size."""
+
     forward: Tiles
     short: Tiles
     """Its `keys` is the longest document that takes the one-pass backward, or 0 if no tile fits."""
@@ -25,7 +27,7 @@ class TileSet(NamedTuple):
 
 
 # By element bytes and head size. Every entry fits the 99 KB of shared memory of sm_86 and sm_89.
-# The one-pass tiles stay under 64 rows and keys, and so off wgmma: with it, ptxas 12.8 miscompiles that kernel.
+# The one-pass tiles stay under 64 rows and keys. At 64 Triton uses wgmma, and ptxas 12.8 then miscompiles that kernel.
 # bench/tune.py times the alternatives.
 TILES = {
     (2, 64): TileSet(Tiles(128, 64, 4, 2), Tiles(32, 32, 4, 1), Tiles(64, 64, 4, 2), Tiles(64, 64, 4, 2)),

@@ -24,7 +24,10 @@ def locate_item(inputs: Inputs, item: tl.tensor, V: tl.constexpr, SLOT_TILES: tl
 
 @triton.jit
 def _next_run(slots: tl.tensor, slot: Slot, first_query: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tuple:
-    """The first run of keys in `[begin, end)` that the queries may see. It is empty if none is near `begin`."""
+    """In a tree, the first run of keys in `[begin, end)` that the queries may see, judged by the slots' reach.
+
+    It looks at `SEARCHED_SLOTS` slots. If it finds none, it returns an empty run at the end of those.
+    """
     nearest = (begin - slot.key_begin) // SLOT_TOKENS
     limit = tl.minimum(slot.key_begin + (nearest + SEARCHED_SLOTS) * SLOT_TOKENS, end)
     numbers = nearest + tl.arange(0, SEARCHED_SLOTS)
