@@ -3,7 +3,9 @@
 from packattn import hf, packing
 from packattn.api import flash_attn_varlen_func, varlen_attention
 from packattn.distributed.ulysses import gather_tokens, split_tokens, ulysses_attention
+from packattn.hf.auto.savings import Savings, savings
 from packattn.hf.check import check_model
+from packattn.hf.compiling import compile
 from packattn.hf.helpers import document_losses, pad_packed, pool_documents, position_ids_from_mask
 from packattn.hf.prefixes import PrefixPack, pack_prefixes
 from packattn.hf.split import split_batch
@@ -11,7 +13,9 @@ from packattn.hf.trl import group_by_prompt
 
 __all__ = [
     "PrefixPack",
+    "Savings",
     "check_model",
+    "compile",
     "document_losses",
     "flash_attn_varlen_func",
     "gather_tokens",
@@ -21,6 +25,7 @@ __all__ = [
     "pad_packed",
     "pool_documents",
     "position_ids_from_mask",
+    "savings",
     "split_batch",
     "split_tokens",
     "ulysses_attention",

@@ -26,6 +26,8 @@ MASKED = sorted(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys() - CAUSAL)
 MOST_PARAMETERS = 50_000_000
 # From worst to best. A crash is an error that does not come from packattn.
 OUTCOMES = ("wrong", "crashed", "untested", "refused", "exact")
+# What `packattn_auto` did, where its results were exact.
+SAVINGS = ("as given", "unpadded", "shared")
 MARKER = "<!-- tests/hf/sweep.py writes everything below this line. -->"
 CAUSES = {
     "would carry": "Its other layers mix tokens",
@@ -46,6 +48,8 @@ class Verdict(NamedTuple):
     tree: str
     reason: str = ""
     tree_reason: str = ""
+    auto: str = "untested"
+    auto_reason: str = ""
 
 
 def describe(failure):
@@ -92,9 +96,45 @@ def judge_loss(model, eager, documents, start):
     return ("exact", "") if error < tiny.EXACT else ("wrong", f"Its loss differs by {error:.1e}")
 
 
+def judge_auto(config, auto):
+    """Rows with common prefixes, padded in each way, against eager attention on the same batch."""
+    sequences, eager = tiny.random_tree(), tiny.build(config, "eager", auto)
+    try:
+        model, padding_model = (tiny.build(config, name, auto) for name in ("packattn_auto", "packattn"))
+    except Exception as failure:
+        return describe(failure)
+    for number, batch in enumerate(
+        (tiny.padded(sequences), tiny.padded(sequences, "left"), tiny.with_holes(sequences))
+    ):
+        real = batch["attention_mask"] == 1
+        expected = eager(**batch)[0][real]
+        if attempt(padding_model, batch, real, expected)[0] == "wrong":
+            # Eager attention lets this padding change the result, as in Llama 4's temperature, and packattn does not.
+            expected = padding_model(**batch)[0][real]
+        outcome, reason = attempt(model, batch, real, expected)
+        if outcome != "exact":
+            return outcome, reason
+        if number == 0:
+            saved = packattn.savings(model)
+    return SAVINGS[0 if saved.unpacked else 1 if saved.unshared else 2], "; ".join(saved.unpacked + saved.unshared)
+
+
 @torch.no_grad()
-def judge(model_type, auto=None):
-    auto = auto or (transformers.AutoModelForMaskedLM if model_type in MASKED else transformers.AutoModelForCausalLM)
+def judge(model_type):
+    auto = transformers.AutoModelForMaskedLM if model_type in MASKED else transformers.AutoModelForCausalLM
+    verdict = judge_packattn(model_type, auto)
+    if verdict.packed == "untested":
+        return verdict
+    config = tiny_config(model_type)
+    if model_type not in MASKED and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    outcome, reason = judge_auto(config, auto)
+    if outcome == "refused" and verdict.padded == "exact":
+        outcome = "wrong"
+    return verdict._replace(auto=outcome, auto_reason=reason)
+
+
+def judge_packattn(model_type, auto):
     documents = tiny.random_documents()
     padded = tiny.padded(documents)
     real = padded["attention_mask"] == 1
@@ -148,18 +188,19 @@ def note(verdict):
 def table(title, verdicts):
     groups = defaultdict(list)
     for name, verdict in verdicts.items():
-        groups[(*verdict[:3], note(verdict))].append(name)
+        groups[(*verdict[:3], verdict.auto, note(verdict))].append(name)
 
     def summary(column):
         found = [getattr(verdict, column.lower()) for verdict in verdicts.values()]
-        return f"{column}: {', '.join(f'{found.count(outcome)} {outcome}' for outcome in OUTCOMES[::-1])}."
+        outcomes = (*OUTCOMES[:-1], *SAVINGS) if column == "Auto" else OUTCOMES
+        return f"{column}: {', '.join(f'{found.count(outcome)} {outcome}' for outcome in outcomes[::-1])}."
 
     rows = [
         f"| {' | '.join(key)} | {', '.join(groups[key])} |"
         for key in sorted(groups, key=lambda key: (-OUTCOMES.index(key[0]), *key[1:]))
     ]
-    header = ["| Packed | Padded | Tree | Note | Model types |", "|---|---|---|---|---|"]
-    counts = f"{len(verdicts)} types. {summary('Packed')} {summary('Tree')}"
+    header = ["| Packed | Padded | Tree | Auto | Note | Model types |", "|---|---|---|---|---|---|"]
+    counts = f"{len(verdicts)} types. {summary('Packed')} {summary('Tree')} {summary('Auto')}"
     return "\n".join([f"## {title}", "", counts, "", *header, *rows])
 
 
@@ -186,11 +227,12 @@ def main():
     verdicts = {}
     for name in tqdm(args.types or CAUSAL + MASKED, disable=None):
         verdicts[name] = verdict = judge(name)
-        outcomes = "packed {:8} padded {:8} tree {:8}".format(*verdict)
-        tqdm.write(f"{name:28} {outcomes} {(verdict.reason or verdict.tree_reason)[:200]}")
+        outcomes = "packed {:8} padded {:8} tree {:8} auto {:8}".format(*verdict[:3], verdict.auto)
+        reasons = (verdict.reason or verdict.tree_reason, verdict.auto_reason)
+        tqdm.write(f"{name:28} {outcomes} {' | '.join(reason[:120] for reason in reasons)}")
     if args.write:
         write(args.write, verdicts)
-    return int(any({"wrong", "crashed"} & {*verdict[:3]} for verdict in verdicts.values()))
+    return int(any({"wrong", "crashed"} & {*verdict[:3], verdict.auto} for verdict in verdicts.values()))
 
 
 if __name__ == "__main__":

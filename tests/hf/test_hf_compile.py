@@ -151,7 +151,6 @@ def test_3_phi3_trains_on_32768_tokens_in_little_memory():
 def test_4_trainer_trains_and_evaluates_compiled(tmp_path):
     model, twin = pair("llama", layers=1)
     model.gradient_checkpointing_enable()
-    model.disable_input_require_grads()
     backend = Backend()
     model.compile(fullgraph=True, backend=backend)
     data = [{"input_ids": document.tolist()} for document in random_documents(random_lengths(200, 5) * 3)[:12]]

@@ -196,7 +196,6 @@ def subclassed(cls, name):
 def test_subclasses_under_checkpointing(cls, mode):
     model, eager = subclassed(cls, "llama")
     model.train().gradient_checkpointing_enable()
-    model.disable_input_require_grads()
     for mask, documents in ((torch.ones_like(IDS), [IDS[0]]), (INPUTS["attention_mask"], DOCUMENTS)):
         actual, expected = mode(model)(IDS, attention_mask=mask)[0][0], alone(eager, documents)
         assert_exact(gradients(model, actual[:, 0].sum()), gradients(eager, expected[:, 0].sum()))

@@ -48,6 +48,7 @@ def models():
 
 
 def train(trainer):
+    torch.manual_seed(0)
     trainer.train()
     steps = [[entry["loss"], entry["grad_norm"]] for entry in trainer.state.log_history if "loss" in entry]
     assert len(steps) == 2 and all(norm > 1e-3 for _, norm in steps)

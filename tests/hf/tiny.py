@@ -58,6 +58,15 @@ def padded(documents, side="right"):
     return {"input_ids": fill(documents, 1), "attention_mask": fill([torch.ones_like(row) for row in documents], 0)}
 
 
+def with_holes(documents):
+    """Each row is a prompt that is padded on the left, a hole, and an answer that is padded on the right."""
+    halves = padded([ids[:3] for ids in documents], "left"), padded([ids[3:] for ids in documents])
+    return {
+        name: torch.cat([halves[0][name], torch.full((len(documents), 2), name == "input_ids"), halves[1][name]], 1)
+        for name in halves[0]
+    }
+
+
 def alone(model, documents, **inputs):
     """The first output of each document run by itself, joined: `[tokens, width]`."""
     return torch.cat([model(input_ids=document[None], **inputs)[0][0] for document in documents])

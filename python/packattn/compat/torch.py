@@ -97,7 +97,18 @@ def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply_in_kernel
 
 
+def pre_hook_keywords(module: torch.nn.Module) -> list[str]:
+    """The keywords that have been bound into a module's forward pre-hooks, which is how PEFT passes them."""
+    hooks = getattr(module, "_forward_pre_hooks", None)
+    return [name for hook in hooks.values() for name in getattr(hook, "keywords", ())] if hooks else []
+
+
 # Dynamo
+
+
+def forget_compiled_call(module: torch.nn.Module) -> None:
+    """Undo `module.compile()`."""
+    module._compiled_call_impl = None
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

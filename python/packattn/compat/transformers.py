@@ -8,6 +8,8 @@ from typing import Any
 
 import transformers
 
+from packattn.compat import find
+
 NEEDED = {
     "masking_utils": ["_preprocess_mask_arguments"],
     "modeling_utils": [
@@ -105,6 +107,27 @@ def watch_masks(positions_to_search: Callable[[Any, Any, Any], Any]) -> None:
         return prepare(**arguments)
 
     module._preprocess_mask_arguments = tell_and_prepare
+
+
+def install_output_hooks(model: Any) -> None:
+    """transformers installs the hooks for `hidden_states` and router logits on first use, which cannot be compiled."""
+    find("transformers.utils.output_capturing:maybe_install_capturing_hooks", "compiling extra outputs", id)(model)
+
+
+def has_gradient_hooks(model: Any) -> bool:
+    """Whether the last call of `enable_input_require_grads` still holds, on the present embedding."""
+    handles = getattr(model, "_require_grads_hooks", None)
+    try:
+        return bool(handles) and handles[0].id in model.get_input_embeddings()._forward_hooks  # type: ignore[index]
+    except (AttributeError, NotImplementedError):
+        return False
+
+
+def replace_gradient_hooks(model: Any, hook: Callable[..., Any]) -> None:
+    """Put `hook` in place of each that `enable_input_require_grads` has registered."""
+    for handle in getattr(model, "_require_grads_hooks", ()):
+        if handle.id in (hooks := handle.hooks_dict_ref() or {}):
+            hooks[handle.id] = hook
 
 
 def _mask_parameters() -> tuple[str, ...]:

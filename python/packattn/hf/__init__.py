@@ -8,12 +8,13 @@
 4. `attention` runs every layer on that plan.
 
 `prefixes` packs sequences as a tree, and `split` gives a rank its run of a batch's tokens. Both take the same steps.
+Under `attn_implementation="packattn_auto"`, `auto` packs a padded batch between the second step and the third.
 """
 
 import warnings
 
-NAME = "packattn"
-NAMES = (NAME,)
+NAME, AUTO = "packattn", "packattn_auto"
+NAMES = (NAME, AUTO)
 OLDEST_TRANSFORMERS = "5.17"
 
 

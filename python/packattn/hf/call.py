@@ -11,18 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from packattn.compat.dynamo import allow_side_effects_under_checkpoint, never_a_graph_of_its_own
 from packattn.compat.torch import hide_from_dynamo
 from packattn.compat.transformers import backend
-from packattn.hf import NAMES, completion, limits, split_attention
+from packattn.hf import AUTO, NAMES, completion, limits, split_attention
 from packattn.hf.batch import MARKS, Batch, each_mask, given_cache, holds_segments, read_batch
+from packattn.hf.compiling import compiled_backbones
 from packattn.hf.documents import refuse
 from packattn.hf.mask import PackattnMask, read_mask, read_tree
 from packattn.hf.placeholder import PlaceholderMask
 from packattn.hf.split import SplitMask
-from packattn.hf.traits import Traits, first_position, has_parts
+from packattn.hf.traits import Traits, chosen_backend, first_position, has_parts
 from packattn.hf.tree_mask import TreeMask
 
 
@@ -34,6 +36,7 @@ class Call:
         self.args = args
         self.inputs = {**dict(zip(traits.positional, args, strict=False)), **kwargs}
         self.tokens = find_tokens(self.inputs)
+        self.was_given_positions = self.inputs.get("position_ids") is not None
         self.batch: Batch | None = None
         self.first = 0
         """The position of a text's first token."""
@@ -45,8 +48,30 @@ class Call:
         """The starts at which a mask has been cut, here or in a model within."""
         self.checked = False
         """Whether the backbone's refusals have been made, here or in a model within."""
-        self.may_wait = True
+        self.may_wait = chosen_backend(model.config) != AUTO
         """Whether a refusal may wait for the GPU, so that it raises an ordinary error."""
+        self.compiled: Callable[..., Any] | None = None
+        """What `packattn.compile` has made of this forward."""
+        # The rest serve `packattn_auto`.
+        self.packed_by_auto = False
+        self.planned = False
+        """Whether the model has asked for a mask of these tokens."""
+        self.counted = False
+        """Whether its savings have been recorded."""
+        self.hooks: list[RemovableHandle] = []
+        """They are removed when the call ends."""
+
+    def chain(self) -> list["Call"]:
+        """This call, and each around it on the same tokens, outwards."""
+        return [self] if self.within is None else [self, *self.within.chain()]
+
+    def enclosing(self) -> list["Call"]:
+        """This call, and every one around it."""
+        return [self] if self.outer is None else [self, *self.outer.enclosing()]
+
+    def outermost(self) -> "Call":
+        """The last of the chain that is reached through transformers' own forwards alone."""
+        return self.within.outermost() if self.within is not None and self.within.traits.shipped else self
 
     def read(self) -> None:
         """Read the batch, or take the outer call's reading if these are its tokens and its marks."""
@@ -80,7 +105,9 @@ class Call:
 
     def covers(self, config: Any, rows: int, tokens: int) -> bool:
         """Whether a mask is for this call's tokens, and not for a vision tower's, say."""
-        return self.batch is not None and isinstance(config, self.config_types()) and (rows, tokens) == self.batch.shape
+        if self.tokens is None or not isinstance(config, self.config_types()):
+            return False
+        return rows == self.tokens.shape[0] and tokens == self.tokens.shape[1]
 
     def plan(self, mask: Any) -> Any:
         """Cut a mask that transformers has prepared, or a dictionary of them, into this call's documents."""
@@ -94,7 +121,9 @@ class Call:
                 message = f"this model builds a mask without the one it was given, {split_attention.UNSPLIT}"
                 raise ValueError(f"packattn: {message}")
             if not mask.layout.cross:
-                self.applied = self.batch.starts
+                self.applied, self.planned = self.batch.starts, True
+            if self.packed_by_auto and mask.spans.dense is not None:
+                raise ValueError("packattn: its mask has an overlay, which would take T x T memory for the whole row")
             return mask if mask.plan is not None else mask.planned(self.batch)
         return mask
 
@@ -104,13 +133,17 @@ class Call:
         names = self.traits.positional[: len(self.args)]
         args = (*[self.inputs[name] for name in names], *self.args[len(names) :])
         kwargs = {name: value for name, value in self.inputs.items() if name not in names}
-        if torch.compiler.is_compiling() and completion.is_checkpointing(self.model):
-            allow_side_effects_under_checkpoint()
+        if torch.compiler.is_compiling():
+            prepare_trace(self.model)
         try:
             _thread.call = self if self.batch is not None or self._stands_alone() else self.outer
+            if self.compiled is not None:
+                return self.compiled(forward, self.model, *args, **kwargs)
             return forward(self.model, *args, **kwargs)
         finally:
             _thread.call = self.outer
+            for hook in self.hooks:
+                hook.remove()
 
     @hide_from_dynamo
     def _stands_alone(self) -> bool:
@@ -129,6 +162,16 @@ _thread = _Thread()
 
 def running() -> Call | None:
     return _thread.call
+
+
+def prepare_trace(model: Any) -> None:
+    if completion.is_checkpointing(model):
+        allow_side_effects_under_checkpoint()
+
+
+def asks_for_cache(call: Call) -> bool:
+    """An outer model of transformers' own turns the default into `use_cache=True`, so ask what it was given."""
+    return given_cache(call.inputs) is not None or bool(call.outermost().inputs.get("use_cache"))
 
 
 def find_tokens(inputs: dict[str, Any]) -> Tensor | None:
@@ -157,6 +200,9 @@ def begin(model: PreTrainedModel, traits: Traits, args: tuple[Any, ...], kwargs:
         return call
     call.read()
     completion.complete(call)
+    is_innermost = traits.shipped or not model.packattn_has_shipped_forward
+    if not torch.compiler.is_compiling() and is_innermost and not asks_for_cache(call):
+        call.compiled = compiled_backbones.get(model)
     assert call.batch is not None
     if call.batch.form == "split":
         # `admit` has made the refusals, on the whole rows, so that every rank makes the same.

@@ -24,7 +24,7 @@ ONE_RESULT_A_ROW = (
 )
 ATTENTION_OPTIONS = ("alibi_slopes", "indices", "sinks")
 # Without `position_ids`, these count the tokens that the mask shows.
-COUNT_BY_MASK = ("biogpt", "opt")
+COUNT_BY_MASK = ("opt",)
 
 
 class Traits(NamedTuple):
@@ -86,6 +86,12 @@ def chosen_backend(config: Any) -> str | None:
 def has_parts(model: PreTrainedModel) -> bool:
     """Whether the model hands its tokens to another within it."""
     return any(isinstance(child, PreTrainedModel) for child in model.children())
+
+
+def is_backbone(model: Any) -> bool:
+    """Whether the model itself embeds tokens and runs the layers, with no head."""
+    is_base = isinstance(model, PreTrainedModel) and not isinstance(model, GenerationMixin)
+    return is_base and not has_parts(model) and hasattr(model.config, "vocab_size")
 
 
 def shifts_labels(config: PreTrainedConfig) -> bool:

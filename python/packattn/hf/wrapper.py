@@ -10,17 +10,20 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from torch import Tensor
+import torch
 from transformers import PreTrainedModel
 
 from packattn.compat import transformers as compat
-from packattn.compat.dynamo import never_a_graph_of_its_own
-from packattn.hf import call, limits, pictures
-from packattn.hf.batch import BOUNDARIES, read_batch
-from packattn.hf.documents import refuse
-from packattn.hf.traits import Traits, chosen_backend, eager_keywords, first_position, shipped_classes
+from packattn.compat.dynamo import may_break_graph, never_a_graph_of_its_own, own_code
+from packattn.hf import AUTO, call, limits, overrides
+from packattn.hf.auto import backbone
+from packattn.hf.traits import Traits, chosen_backend, eager_keywords, shipped_classes
 
 Forward = Callable[..., Any]
+WHOLE_GRAPH = (
+    "packattn: packattn_auto cannot pack within torch.compile(fullgraph=True), so this model computes its padding. "
+    "Call packattn.compile(model) instead, which compiles the layers whole beneath the packing"
+)
 
 
 class Wrapped:
@@ -30,7 +33,10 @@ class Wrapped:
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Liger, TRL and accelerate each give the instance a forward of their own.
-        super().__setattr__(name, _wrap_replacement(self, value) if name == "forward" else value)
+        if name == "forward":
+            overrides.forward_replaced(self, value)
+            value = _wrap_replacement(self, value)
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The subclass cannot be imported by name, so a pickle or a copy is of the original, and is wrapped again."""
@@ -48,6 +54,7 @@ def wrap(model: Any) -> None:
     cls: Any = type(model)
     if not issubclass(cls, Wrapped):
         model.__class__ = _subclass(cls, cls.forward)
+    compat.replace_gradient_hooks(model, overrides.require_gradient)
     if "forward" in vars(model):
         model.forward = vars(model)["forward"]
 
@@ -64,11 +71,8 @@ def _subclass(cls: Any, forward: Forward) -> type:
     wrapped.packattn_eager_keywords = eager_keywords(cls)
     if issubclass(cls, PreTrainedModel):
         wrapped.can_generate = staticmethod(cls.can_generate)
-        for name, replacement in (
-            ("generate", _generate),
-            ("get_rope_index", _get_rope_index),
-            ("init_continuous_batching", _init_continuous_batching),
-        ):
+        wrapped.packattn_has_shipped_forward = any("forward" in vars(base) for base in shipped_classes(cls))
+        for name, replacement in overrides.OVERRIDES.items():
             if hasattr(cls, name):
                 setattr(wrapped, name, _override(wrapped, name, replacement))
     return wrapped
@@ -82,7 +86,7 @@ def _with_forward(cls: Any, bases: tuple[type, ...]) -> type:
     def inherited(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return super(subclass, model).forward(*args, **kwargs)
 
-    subclass.forward = _wrap_forward(cls, _own_code(inherited, cls), Traits.of(cls, cls.forward))
+    subclass.forward = _wrap_forward(cls, own_code(inherited, cls), Traits.of(cls, cls.forward))
     return subclass
 
 
@@ -92,12 +96,6 @@ def _override(cls: Any, name: str, replacement: Forward) -> Forward:
         return replacement(model, getattr(super(cls, model), name), *args, **kwargs)
 
     return method
-
-
-def _own_code(function: Any, cls: type) -> Forward:
-    """Dynamo keeps a few graphs for each code object, which the classes must not share."""
-    function.__code__ = function.__code__.replace(co_name=f"{cls.__name__}_{function.__code__.co_name}")
-    return function
 
 
 def _wrap_forward(cls: type, forward: Forward, traits: Traits) -> Forward:
@@ -110,7 +108,7 @@ def _wrap_forward(cls: type, forward: Forward, traits: Traits) -> Forward:
 
     # `functools.wraps` copies attributes to whatever wraps this, so the attribute names the one function that it is of.
     wrapped.packattn_wrapper = wrapped  # type: ignore[attr-defined]
-    return _own_code(wrapped, cls)
+    return own_code(wrapped, cls)
 
 
 def _wrap_replacement(model: Any, forward: Any) -> Any:
@@ -134,11 +132,23 @@ def _run_bound(model: Any, forward: Forward, traits: Traits, /, *args: Any, **kw
 
 @never_a_graph_of_its_own
 def _run(model: Any, forward: Forward, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not chosen_backend(model.config):
+    backend = chosen_backend(model.config)
+    if not backend:
         call.refuse_packattn_masks(*args, *kwargs.values())
         return forward(model, *args, **kwargs)
+    packs = backend == AUTO
+    if packs and torch.compiler.is_compiling():
+        # The row's length depends on the data. After this break the packing runs eagerly, and the layers are one graph.
+        packs = may_break_graph(WHOLE_GRAPH)
+        if packs:
+            _break_graph()
     begun = call.begin(model, traits, args, kwargs)
-    return call.end(begun, begun.run(forward))
+    return call.end(begun, backbone.run(begun, forward) if packs else begun.run(forward))
+
+
+@torch.compiler.disable
+def _break_graph() -> None:
+    pass
 
 
 @never_a_graph_of_its_own
@@ -147,51 +157,5 @@ def _run_adapter(adapter: Any, forward: Forward, traits: Traits, args: tuple[Any
     inputs = {**dict(zip(traits.positional, args, strict=False)), **kwargs}
     model, reason = adapter.base_model, limits.why_adapter_counts_rows(adapter)
     if reason and chosen_backend(model.config):
-        return forward(adapter, *args[len(traits.positional) :], **_one_text_a_row(model, inputs, reason))
+        return forward(adapter, *args[len(traits.positional) :], **overrides.one_text_a_row(model, inputs, reason))
     return forward(adapter, *args, **kwargs)
-
-
-def _generate(model: Any, generate: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """`generate` extends a mask and positions as if each row were one text, and leaves the other marks as they are."""
-    if not chosen_backend(model.config):
-        return generate(*args, **kwargs)
-    tokens = args[0] if args else kwargs.get("inputs")
-    given = {"input_ids": tokens} if isinstance(tokens, Tensor) and not tokens.is_floating_point() else {}
-    reason = "generate continues one document a row, as a cache that holds tokens does"
-    marks = _one_text_a_row(model, given | kwargs, reason)
-    return generate(*args, **{name: marks[name] for name in kwargs if name in marks})
-
-
-def _init_continuous_batching(model: Any, init: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """Only transformers' own backends read a paged cache, so the model has its default until the manager stops."""
-    configs = {"": model.config} | {name: getattr(model.config, name, None) for name in model.config.sub_configs}
-    if not any(map(chosen_backend, configs.values())):
-        return init(*args, **kwargs)
-    chosen = {name: compat.backend(config) for name, config in configs.items() if config is not None}
-    model.set_attn_implementation(model.get_correct_attn_implementation(None))
-    try:
-        manager = init(*args, **kwargs)
-        compat.restore_on_stop(manager, chosen)
-    except BaseException:
-        model.set_attn_implementation(chosen)
-        raise
-    return manager
-
-
-def _one_text_a_row(model: Any, inputs: dict[str, Any], reason: str) -> dict[str, Any]:
-    """Refuse packed rows, and return the inputs with a 0/1 mask and without offsets."""
-    if (tokens := call.find_tokens(inputs)) is None:
-        return inputs
-    batch = read_batch(inputs, (tokens.shape[0], tokens.shape[1]), tokens.device, first_position(model))
-    if batch.form != "rows":
-        raise ValueError(f"packattn: {reason}, so it cannot take a {batch.form}. {limits.UNPACK}")
-    if batch.starts is not None:
-        refuse(batch.starts, f"{reason}. {limits.UNPACK}", wait=True)
-    inputs = {name: value for name, value in inputs.items() if name not in BOUNDARIES}
-    return inputs if batch.mask is None else inputs | {"attention_mask": batch.mask}
-
-
-def _get_rope_index(model: Any, get_rope_index: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    running = call.running()
-    own = running if running is not None and running.model is model else None
-    return pictures.rope_index(own, get_rope_index, *args, **kwargs)

@@ -1,0 +1,420 @@
+"""Under `packattn_auto` a padded batch gives what eager attention gives it, from each distinct real token once."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from shrink import tiny_config
+from test_hf_packing import additive, block_diagonal, with_pictures
+from test_hf_parallel import shard, take_gradients
+from test_hf_reading import adapted
+from test_hf_refusals import refused
+from tiny import (
+    LENGTHS,
+    alone,
+    assert_exact,
+    build,
+    count_calls,
+    gradients,
+    loss_alone,
+    pack,
+    padded,
+    random_documents,
+    random_tree,
+    with_holes,
+    without,
+)
+from torch.nn.parallel import DistributedDataParallel
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoModelForQuestionAnswering,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    DynamicCache,
+)
+
+import packattn
+from ranks import on_two_ranks, total
+
+SEQUENCES, DOCUMENTS = random_tree(), random_documents()
+REAL = sum(map(len, SEQUENCES))
+DISTINCT = len({tuple(ids[:end].tolist()) for ids in SEQUENCES for end in range(1, len(ids) + 1)})
+
+
+def pair(model_type, auto=AutoModelForCausalLM, **changes):
+    config = tiny_config(model_type, **changes)
+    return build(config, "packattn_auto", auto), build(config, "eager", auto)
+
+
+PADDINGS = {"right": padded, "left": lambda documents: padded(documents, "left"), "inner": with_holes}
+
+
+def labelled(batch):
+    """Each real token that follows a real one."""
+    real = batch["attention_mask"] == 1
+    return batch | {"labels": batch["input_ids"].masked_fill(~(real & real.roll(1, 1)), -100)}
+
+
+def computed(model):
+    return packattn.savings(model, reset=True).tokens_computed
+
+
+def assert_like_eager(model, eager, batch, tokens):
+    """Returns both outputs."""
+    real = batch["attention_mask"] == 1
+    with count_calls("attend") as attend:
+        actual = model(**batch)
+    expected = eager(**batch)
+    values = [output["logits" if "logits" in output else "last_hidden_state"][real] for output in (actual, expected)]
+    assert_exact(*values)
+    losses = [output.get("loss", each[:, :3].sum()) for output, each in zip((actual, expected), values, strict=True)]
+    assert_exact(*losses)
+    assert_exact(gradients(model, losses[0]), gradients(eager, losses[1]))
+    assert computed(model) == attend.calls[-1][0].shape[:2].numel() == tokens
+    return actual, expected
+
+
+@pytest.mark.parametrize("side", PADDINGS)
+@pytest.mark.parametrize("name", ["llama", "gpt2", "opt", "roberta"])
+def test_decoders(name, side):
+    model, eager = pair(name, **({"is_decoder": True, "pad_token_id": 1} if name == "roberta" else {}))
+    batch = labelled(PADDINGS[side](SEQUENCES))
+    tokens = DISTINCT
+    if (name, side) == ("gpt2", "left"):
+        # Its positions count the padding, so only rows of one length have a prefix in common.
+        tokens = len({(len(ids), *ids[:end].tolist()) for ids in SEQUENCES for end in range(1, len(ids) + 1)})
+    assert_like_eager(model, eager, batch, tokens)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_a_window_counts_the_holes_within_it(name):
+    model, eager = pair(name)
+    assert_like_eager(model, eager, labelled(padded(SEQUENCES, "left")), DISTINCT)
+    holes = 2 * sum(len(ids) + 2 > 7 for ids in SEQUENCES)
+    assert_like_eager(model, eager, labelled(with_holes(SEQUENCES)), REAL + holes)
+
+
+@pytest.mark.parametrize("side", PADDINGS)
+@pytest.mark.parametrize("name", ["bert", "roberta", "albert"])
+def test_encoders_with_token_types_and_a_pooler(name, side):
+    model, eager = pair(name, AutoModel, pad_token_id=1)
+    batch = PADDINGS[side](SEQUENCES)
+    real = batch["attention_mask"] == 1
+    batch |= {"token_type_ids": batch["input_ids"] % 2}
+    actual, expected = assert_like_eager(model, eager, batch, REAL + int((~real[:, 0]).sum()))
+    assert_exact(actual.pooler_output, expected.pooler_output)
+    assert not actual.last_hidden_state[~real].any()
+
+
+def test_hidden_states_a_routers_loss_and_tuples():
+    model, eager = pair("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
+    batch = labelled(padded(SEQUENCES)) | {"output_hidden_states": True}
+    real = batch["attention_mask"] == 1
+    actual, expected = assert_like_eager(model, eager, batch, DISTINCT)
+    assert_exact(actual.aux_loss, expected.aux_loss)
+    for ours, theirs in zip(actual.hidden_states, expected.hidden_states, strict=True):
+        assert_exact(ours[real], theirs[real])
+        assert not ours[~real].any()
+    for ours, theirs in zip(actual.router_logits, expected.router_logits, strict=True):
+        assert_exact(ours[real.flatten()], theirs[real.flatten()])
+    ours, theirs = (each.model(**without(batch, "labels"), return_dict=False) for each in (model, eager))
+    assert len(ours) == len(theirs) and ours[0].equal(actual.hidden_states[-1])
+
+
+@pytest.mark.parametrize(("name", "auto"), [("llama", AutoModelForCausalLM), ("bert", AutoModelForMaskedLM)])
+def test_the_head_computes_the_padding_once(name, auto):
+    (model, eager), seen = pair(name, auto), []
+    head = model.get_output_embeddings()
+    head.forward = lambda hidden, forward=head.forward: seen.append(hidden.shape[:2].numel()) or forward(hidden)
+    batch = padded(SEQUENCES)
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    assert_like_eager(model, eager, batch, DISTINCT if name == "llama" else REAL)
+    assert seen == [(DISTINCT if name == "llama" else REAL) + 1] and not head._forward_hooks
+
+
+def test_a_packed_batch_loses_its_padding_and_shares_its_prefixes():
+    model, eager = pair("gpt2")
+    output = model(**packattn.pad_packed(pack(SEQUENCES), 150))
+    assert_exact(gradients(model, output.loss), gradients(eager, loss_alone(eager, SEQUENCES)))
+    assert computed(model) == DISTINCT
+
+
+# Masked tokens that a head reads
+
+
+def test_masked_tokens_that_have_labels():
+    model, eager = pair("llama")
+    batch = padded(SEQUENCES)
+    batch["attention_mask"][:, 2] = 0
+    # A row's last token predicts nothing.
+    assert_like_eager(model, eager, batch | {"labels": batch["input_ids"]}, 7 * 22 + 1)
+
+
+def test_question_answering_reads_every_token():
+    model, eager = pair("bert", AutoModelForQuestionAnswering)
+    batch = padded(DOCUMENTS) | dict.fromkeys(("start_positions", "end_positions"), torch.tensor([3, 0, 9, 2]))
+    assert_exact(model(**batch).loss, eager(**batch).loss)
+
+
+@pytest.mark.parametrize("pad_token_id", [1, 2], ids=["the tokenizer's padding", "another"])
+@pytest.mark.parametrize("name", ["llama", "distilbert"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_heads_with_one_result_a_row(name, side, pad_token_id):
+    model, eager = pair(name, AutoModelForSequenceClassification, pad_token_id=pad_token_id)
+    batch = padded(SEQUENCES, side)
+    assert_exact(model(**batch).logits, eager(**batch).logits)
+    assert computed(model) <= REAL + 7
+
+
+# Equal tokens that are not equal inputs
+
+TWINS = padded([DOCUMENTS[0], DOCUMENTS[0], DOCUMENTS[3]])
+SHARED, APART = 11 + 6, 11 + 11 + 6
+
+
+@pytest.mark.parametrize("name", ["position_ids", "token_type_ids", "inputs_embeds"])
+def test_rows_part_where_any_input_differs(name):
+    model, eager = pair("gpt2")
+    embeddings = eager.get_input_embeddings()(TWINS["input_ids"]).detach()
+    value = {"position_ids": torch.arange(11).repeat(3, 1), "token_type_ids": TWINS["input_ids"] * 0}.get(
+        name, embeddings
+    )
+    batch = without(TWINS, *["input_ids"] * (name == "inputs_embeds")) | {name: value}
+    assert_like_eager(model, eager, batch, SHARED)
+    value[1, 7:] += 1
+    assert_like_eager(model, eager, batch, SHARED + 4)
+
+
+def test_embeddings_that_need_a_gradient_each_get_their_own():
+    model, eager = pair("llama")
+    embeddings = eager.get_input_embeddings()(TWINS["input_ids"]).detach().requires_grad_()
+    real = TWINS["attention_mask"] == 1
+    losses = [
+        each(inputs_embeds=embeddings, attention_mask=real).logits[real].square().sum() for each in (model, eager)
+    ]
+    assert_exact(*(torch.autograd.grad(loss, embeddings)[0] for loss in losses))
+    assert computed(model) == APART
+
+
+@pytest.mark.parametrize("source", ["attention", "residual", "LoRA", "router", "NEFTune"])
+def test_equal_rows_never_share_their_noise(source):
+    changes = {
+        "attention": ("llama", {"attention_dropout": 0.5}),
+        "residual": ("gpt2", {"attn_pdrop": 0.0, "embd_pdrop": 0.0}),
+        "router": ("mixtral", {"router_jitter_noise": 0.5}),
+    }.get(source, ("llama", {}))
+    model = pair(changes[0], **changes[1])[0]
+    if source == "LoRA":
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(lora_dropout=0.5, init_lora_weights=False))
+    elif source == "NEFTune":
+        transformers.integrations.neftune.activate_neftune(model, 5.0)
+    for training, tokens in ((True, APART), (False, SHARED)):
+        logits = model.train(training)(**TWINS).logits
+        assert (logits[0].equal(logits[1]), computed(model)) == (not training, tokens)
+
+
+def test_neftunes_noise_is_as_large_as_on_the_padded_rows():
+    model = pair("llama", AutoModel)[0].train()
+    transformers.integrations.neftune.activate_neftune(model, 5.0)
+    noise = model(**TWINS, output_hidden_states=True).hidden_states[0][0] - model.embed_tokens.weight[DOCUMENTS[0]]
+    assert noise.abs().max().item() == pytest.approx(5 / (11 * 32) ** 0.5, rel=0.05)
+    assert model.embed_tokens.neftune_noise_alpha == 5
+
+
+@pytest.mark.parametrize("method", ["LoRA", "prompt tuning", "prefix tuning", "activated LoRA"])
+def test_adapters(method):
+    model, eager = (adapted(each, method) for each in pair("llama"))
+    batch = labelled(TWINS)
+    assert_exact(gradients(model, model(**batch).loss), gradients(eager, eager(**batch).loss))
+    assert computed(model) == {"LoRA": SHARED, "prompt tuning": APART + 9}.get(method, 33)
+
+
+def test_an_adapter_for_each_row():
+    model, eager = (adapted(each, "LoRA") for each in pair("llama"))
+    batch = TWINS | {"adapter_names": ["default", "__base__", "default"]}
+    assert_exact(model(**batch).logits, eager(**batch).logits)
+    assert list(packattn.savings(model).unpacked) == ["its rows have adapters of their own"]
+
+
+# Pictures
+
+
+def test_qwen2_5_vl_shares_a_picture_only_if_it_is_the_same():
+    model, eager = pair("qwen2_5_vl", AutoModelForImageTextToText)
+    long, short = with_pictures(model.config, 6, (14, 9))
+    batch = labelled(padded([long, long, long, short]))
+    batch |= {"mm_token_type_ids": (batch["input_ids"] == model.config.image_token_id).int()}
+    pictures = torch.randn(3, 24, 24)[[0, 0, 1, 2]]
+    batch |= {"pixel_values": pictures.flatten(0, 1), "image_grid_thw": torch.tensor([[1, 4, 6]] * 4)}
+    assert_like_eager(model, eager, batch, 20 + 17 + 15)
+
+
+def test_gemma3_pictures_see_both_ways():
+    config = tiny_config("gemma3", mm_tokens_per_image=9)
+    config.vision_config.update({"image_size": 12, "patch_size": 2})
+    model, eager = (build(config, name, AutoModelForImageTextToText) for name in ("packattn_auto", "eager"))
+    batch = padded(with_pictures(config, 9), "left")
+    kinds = (batch["input_ids"] == config.image_token_id).long()
+    assert_like_eager(model, eager, batch | {"token_type_ids": kinds, "pixel_values": torch.randn(2, 3, 12, 12)}, 41)
+    text = padded(SEQUENCES)
+    assert_like_eager(model, eager, text | {"token_type_ids": text["input_ids"] * 0}, DISTINCT)
+
+
+# What cannot be packed runs as under "packattn"
+
+
+class Shift(torch.nn.Module):
+    def forward(self, hidden):
+        return hidden + torch.nn.functional.pad(hidden, (0, 0, 1, -1))
+
+
+def shifted():
+    models = pair("llama")
+    for model in models:
+        model.model.layers[0].mlp = torch.nn.Sequential(model.model.layers[0].mlp, Shift())
+    return models
+
+
+def siglip():
+    eager = transformers.SiglipTextModel._from_config(tiny_config("siglip_text_model"), attn_implementation="eager")
+    model = copy.deepcopy(eager)
+    model.set_attn_implementation("packattn_auto")
+    return model, eager
+
+
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}}
+
+
+@pytest.mark.parametrize(
+    ("models", "inputs", "reason"),
+    [
+        (lambda: pair("recurrent_gemma"), {}, "recurrent"),
+        (shifted, {}, "cannot tell whether its Shift mixes tokens"),
+        (siglip, {}, "pools each row"),
+        (lambda: pair("marian"), {}, "takes no position_ids"),
+        (lambda: pair("bart", AutoModelForSeq2SeqLM), {"decoder_input_ids": TWINS["input_ids"]}, "position_ids"),
+        (lambda: pair("llama", max_position_embeddings=8, **DYNAMIC), {}, "rotary embedding follows"),
+        (lambda: pair("gemma3_text", use_bidirectional_attention=True), {}, "use_bidirectional_attention"),
+        (lambda: pair("gpt2", add_cross_attention=True), {"encoder_hidden_states": torch.randn(3, 4, 32)}, "encoder_h"),
+        (lambda: pair("llama"), {"attention_mask": additive(block_diagonal([11]))}, "4-D"),
+        (lambda: pair("llama"), {"use_cache": True}, "cache"),
+    ],
+)
+def test_batches_that_are_not_packed(models, inputs, reason):
+    model, eager = models()
+    for _ in range(2):
+        assert_exact(model(**TWINS | inputs)[0], eager(**TWINS | inputs)[0])
+    saved = packattn.savings(model)
+    assert saved.tokens_given == saved.tokens_computed > 0
+    assert all(reason in each for each in saved.unpacked) and reason in str(saved)
+
+
+def test_a_batch_of_padding_alone_and_a_row_of_it():
+    model, eager = pair("llama")
+    assert model(TWINS["input_ids"], TWINS["attention_mask"] * 0).logits.isfinite().all()
+    computed(model)
+    assert_like_eager(
+        model, eager, TWINS | {"attention_mask": TWINS["attention_mask"] * torch.tensor([[0], [0], [1]])}, 6
+    )
+
+
+def test_what_packattn_refuses_is_still_refused_and_changes_nothing():
+    model, eager = pair("llama")
+    with refused("output_attentions"):
+        model(**TWINS, output_attentions=True)
+    with refused("would carry one packed document"):
+        pair("recurrent_gemma")[0](**pack(DOCUMENTS))
+    assert_like_eager(model, eager, TWINS, SHARED)
+    tree = packattn.pack_prefixes(SEQUENCES)
+    assert_exact(torch.cat(tree.unpack(model(**tree.inputs).logits)), alone(eager, SEQUENCES))
+    assert packattn.check_model(model, LENGTHS) < 1e-5
+
+
+# Caches
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_a_cache_is_filled_if_it_is_asked_for_and_else_raises(name):
+    model, eager = pair(name)
+    batch = padded(DOCUMENTS, "left")
+    for use_cache in (True, False):
+        options = batch | {"max_new_tokens": 3, "use_cache": use_cache, "do_sample": False}
+        assert model.generate(**options).equal(eager.generate(**options))
+    assert model(**batch, past_key_values=DynamicCache()).past_key_values.get_seq_length() == 21
+    assert model(**batch, use_cache=True).past_key_values.get_seq_length() == 21
+    assert model(**batch, use_cache=False).past_key_values is None
+    cache = model(**batch).past_key_values
+    for use in (len, list, lambda cache: cache.get_seq_length(), lambda cache: model(**batch, past_key_values=cache)):
+        with refused("did not fill it"):
+            use(cache)
+
+
+# The count, repeatability, devices and ranks
+
+
+def test_savings():
+    model = pair("gpt2")[0]
+    model(**TWINS)
+    model.train()(**TWINS)
+    model(**TWINS, use_cache=True)
+    assert str(packattn.savings(model, reset=True)).splitlines() == [
+        f"99 tokens given, {SHARED + APART + 33} computed",
+        "not packed in 1 of the batches: the call passes a cache or asks for one",
+        "not shared in 1 of the batches: each row needs its own dropout or noise, in Dropout",
+    ]
+    assert packattn.savings(model) == packattn.Savings()
+
+
+def test_gradients_repeat_bit_for_bit(device):
+    model = pair("llama", layers=1)[0].to(device)
+    batch = {name: value.to(device) for name, value in labelled(padded(SEQUENCES)).items()}
+    assert gradients(model, model(**batch).loss).equal(gradients(model, model(**batch).loss))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("auto", [AutoModelForCausalLM, AutoModelForSequenceClassification])
+@pytest.mark.parametrize("name", ["mistral", "roberta"])
+def test_cuda_waits_once_a_forward(name, auto, monkeypatch):
+    model, eager = pair(name, auto, layers=1, pad_token_id=1)
+    batch = padded(SEQUENCES)
+    if auto is AutoModelForCausalLM:
+        batch = labelled(batch)
+    expected, waits, to_host = eager(**batch), [], torch.Tensor.cpu
+    model, batch = model.cuda(), {name: value.cuda() for name, value in batch.items()}
+    model(**batch)
+
+    def wait(tensor):
+        waits.append(torch.cuda.set_sync_debug_mode("default"))
+        try:
+            return to_host(tensor)
+        finally:
+            torch.cuda.set_sync_debug_mode("error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "cpu", wait)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            result = model(**batch)[0]
+            result.sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1
+    assert_exact(result, expected[0])
+
+
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, shard])
+@on_two_ranks
+def test_ranks_that_pack_differently(wrap):
+    model, eager = pair("gemma2")
+    model.train().gradient_checkpointing_enable()
+    model = wrap(model)
+    for packs in ([SEQUENCES, DOCUMENTS[:1]], [random_documents((5, 5)), SEQUENCES[:3]]):
+        batch = labelled(padded(packs[torch.distributed.get_rank()]))
+        items = total((batch["labels"][:, 1:] != -100).sum()) / 2
+        model(**batch, num_items_in_batch=items).loss.backward()
+        assert_exact(take_gradients(model), gradients(eager, loss_alone(eager, packs[0] + packs[1])))
