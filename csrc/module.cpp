@@ -94,17 +94,18 @@ void verify_plan_on_cpu(py::handle plan) {
 
 // Attention
 
-Attention read_attention(Reader& reader, py::handle arguments, py::handle out, py::handle lse) {
+template <class Struct>
+Struct read_attention(Reader& reader, py::handle arguments, py::handle out, py::handle lse) {
   const View query(arguments.attr(PACKATTN_NAME("query"))), value(arguments.attr(PACKATTN_NAME("value")));
-  Attention attention{.dtype = query.dtype(),
-                      .sizes = {.batch = int32_t(query.size(-4)),
-                                .query_tokens = int32_t(query.size(-3)),
-                                .key_tokens = int32_t(value.size(-3)),
-                                .heads = int32_t(query.size(-2)),
-                                .key_heads = int32_t(value.size(-2)),
-                                .head_size = int32_t(query.size(-1)),
-                                .value_size = int32_t(value.size(-1))},
-                      .plan = reader.plan(arguments)};
+  Struct attention{Attention{.dtype = query.dtype(),
+                             .sizes = {.batch = int32_t(query.size(-4)),
+                                       .query_tokens = int32_t(query.size(-3)),
+                                       .key_tokens = int32_t(value.size(-3)),
+                                       .heads = int32_t(query.size(-2)),
+                                       .key_heads = int32_t(value.size(-2)),
+                                       .head_size = int32_t(query.size(-1)),
+                                       .value_size = int32_t(value.size(-1))},
+                             .plan = reader.plan(arguments)}};
   reader.fields(arguments, attention);
   reader.read(PACKATTN_NAME("out"), out, attention.out);
   reader.read(PACKATTN_NAME("lse"), lse, attention.lse);
@@ -113,15 +114,15 @@ Attention read_attention(Reader& reader, py::handle arguments, py::handle out, p
 
 void forward_on_cpu(py::handle arguments, py::handle out, py::handle lse, int instruction_set, int threads) {
   Reader reader(dlpack::kCpu);
-  const auto attention = read_attention(reader, arguments, out, lse);
+  const auto attention = read_attention<cpu::Attention>(reader, arguments, out, lse);
   const py::gil_scoped_release unlocked;
   cpu::attend(attention, nullptr, cpu::InstructionSet(instruction_set), threads);
 }
 
 void backward_on_cpu(py::handle arguments, py::handle upstream, py::handle written, int instruction_set, int threads) {
   Reader reader(dlpack::kCpu);
-  const auto attention =
-      read_attention(reader, arguments, upstream.attr(PACKATTN_NAME("out")), upstream.attr(PACKATTN_NAME("lse")));
+  const auto attention = read_attention<cpu::Attention>(reader, arguments, upstream.attr(PACKATTN_NAME("out")),
+                                                        upstream.attr(PACKATTN_NAME("lse")));
   Gradients gradients;
   reader.field(upstream, PACKATTN_NAME("grad_out"), gradients.out);
   reader.field(upstream, PACKATTN_NAME("grad_lse"), gradients.lse);
@@ -140,7 +141,8 @@ void forward_on_gpu(int architecture, py::handle arguments, py::handle out, py::
   Reader reader(dlpack::kCuda);
   const View scratch(tickets);
   const cuda::Launch launch{scratch.device_index, scratch.stream(), branches, scratch.address<int32_t>()};
-  (architecture == 90 ? cuda::forward_sm90 : cuda::forward_sm80)(read_attention(reader, arguments, out, lse), launch);
+  const auto attention = read_attention<Attention>(reader, arguments, out, lse);
+  (architecture == 90 ? cuda::forward_sm90 : cuda::forward_sm80)(attention, launch);
 }
 #endif
 

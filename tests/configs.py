@@ -30,6 +30,7 @@ CONFIGS = {
     "odd": dict(dtype=fp16, heads=3, key_heads=1, head_size=65, value_size=33),
     "size512": dict(dtype=bf16, heads=1, key_heads=1, head_size=512),
     "dropout": dict(dtype=bf16, heads=2, key_heads=1, head_size=64, dropout_p=0.25),
+    "alibi": dict(dtype=bf16, heads=4, key_heads=2, head_size=64, alibi="by_head"),
     "everything": dict(dtype=fp32, heads=4, key_heads=2, head_size=20, value_size=7, dropout_p=0.1, **EXTRAS),
 }
 WITHOUT_DROPOUT = [name for name, config in CONFIGS.items() if "dropout_p" not in config]

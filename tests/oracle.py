@@ -32,6 +32,7 @@ class Document(NamedTuple):
     keys: slice
     visible: Tensor  # [queries, keys]
     kept: Tensor | None  # [heads, queries, keys], under dropout
+    bias: Tensor | None = None  # [heads, queries, keys], under ALiBi
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Case:
     parents: Tensor | None = None
     dropout_p: float = 0.0
     dropout_seed: int = 0
+    alibi_slopes: Tensor | None = None
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -60,7 +62,7 @@ class Case:
     @property
     def options(self):
         names = ("cu_seqlens_k", "causal", "scale", "window_size", "softcap", "sinks", "parents", "dropout_p")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names + ("alibi_slopes",) * (self.alibi_slopes is not None)}
 
     def forward(self, attention=torch.ops.packattn.varlen_attention):
         return attention(self.query, self.key, self.value, self.cu_seqlens, **self.options)
@@ -84,13 +86,17 @@ class Case:
         query_offsets = self.cu_seqlens.tolist()
         key_offsets = query_offsets if self.cu_seqlens_k is None else self.cu_seqlens_k.tolist()
         left, right = self.window_size
-        for rows, columns in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
+        for index, (rows, columns) in enumerate(zip(pairwise(query_offsets), pairwise(key_offsets), strict=True)):
             # How far each key lies ahead of each query, when the last of each are aligned.
             ahead = (torch.arange(*columns) - columns[1]) - (torch.arange(*rows) - rows[1])[:, None]
             visible = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
             if self.causal:
                 visible &= ahead <= 0
-            yield Document(slice(*rows), slice(*columns), visible, self.kept(rows, columns))
+            bias = None
+            if self.alibi_slopes is not None:
+                slopes = self.alibi_slopes[index] if self.alibi_slopes.dim() == 2 else self.alibi_slopes
+                bias = -slopes.cpu().double()[:, None, None] * ahead.abs()
+            yield Document(slice(*rows), slice(*columns), visible, self.kept(rows, columns), bias)
 
     def trees(self):
         """Each token's path, spelt out."""
@@ -143,6 +149,7 @@ def make_case(
     sinks=False,
     grad_lse=False,
     parents=None,
+    alibi=None,
     seed=0,
     **options,
 ):
@@ -154,6 +161,10 @@ def make_case(
         return torch.randn(shape, generator=generator, dtype=wide).to(dtype).to(device)
 
     queries, keys = sum(lengths) + tail, sum(lengths if key_lengths is None else key_lengths) + tail
+    if alibi is not None:
+        slopes = 2 ** (-8 * torch.arange(1, heads + 1) / heads)
+        by_document = slopes * torch.arange(1, len(lengths) + 1)[:, None]
+        options["alibi_slopes"] = {"by_head": slopes, "by_document": by_document}[alibi].to(device)
     key_heads, value_size = key_heads or heads, value_size or head_size
     return Case(
         query=draw(queries, heads, head_size),
@@ -171,7 +182,7 @@ def make_case(
 
 def _attend(case, document, dtype):
     """Textbook attention on one document with every step rounded to `dtype`, and the size of the terms in its sums."""
-    queries, keys, visible, kept = document
+    queries, keys, visible, kept, bias = document
     wide = torch.promote_types(dtype, torch.float32)
     heads, group = case.query.shape[1], case.query.shape[1] // case.key.shape[1]
     scale = case.query.shape[2] ** -0.5 if case.scale is None else case.scale
@@ -193,6 +204,8 @@ def _attend(case, document, dtype):
     scores = matmul(query, key.mT) * scale
     if case.softcap:
         scores = case.softcap * torch.tanh(scores / case.softcap)
+    if bias is not None:
+        scores = scores + bias.to(dtype)
     void = blind & (sinks == -torch.inf)
     logits = torch.cat([scores.to(wide).masked_fill(~visible, -torch.inf), sinks.masked_fill(void, 0)[..., None]], 2)
     lse = logits.logsumexp(2).masked_fill(void, -torch.inf)
@@ -208,7 +221,7 @@ def _attend(case, document, dtype):
 
     # The same sums with nothing cancelling. A weight inherits the rounding of its score.
     query, key, value, grad_out, weights = (part.detach().abs() for part in (query, key, value, grad_out, weights))
-    inherited = weights * (1 + abs(scale) * query @ key.mT)
+    inherited = weights * (1 + abs(scale) * query @ key.mT + (0 if bias is None else bias.abs()))
     grad_weights = grad_out @ value.mT * dropout
     delta = (weights * grad_weights).sum(2) + grad_lse.abs()
     grad_scores = inherited * (grad_weights + delta[..., None]) * abs(scale)

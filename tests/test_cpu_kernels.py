@@ -55,6 +55,10 @@ class TestEachBuild:
         lengths, key_lengths = [1, 1, 2, 3, 4, 5, 8, 9, 1, 3], [1, 127, 128, 129, 17, 33, 300, 40, 700, 2]
         assert_accurate(make_case(lengths, key_lengths, dtype=dtype, **options))
 
+    def test_alibi_in_thin_and_wide_tiles(self, dtype):
+        options = dict(heads=3, key_heads=1, head_size=24, causal=False, alibi="by_document", **EXTRAS)
+        assert_accurate(make_case([1, 2, 50, 4, 100], [200, 1, 20, 0, 600], dtype=dtype, tail=2, **options))
+
     def test_a_wide_tree(self, dtype):
         lengths = [70, 31, 32, 33, 150, 1, 64, 5, 140]
         assert_accurate(

@@ -24,6 +24,8 @@ OPTIONS = {
     "everything": dict(sinks=True, grad_lse=True, window_size=(7, 0), softcap=5.0, scale=0.3, value_size=8, tail=3),
     "cross": dict(key_lengths=[5, 3, 0, 30, 9], causal=False, dtype=torch.bfloat16),
     "tree": dict(parents=[-1, 0, 0, 2, -1], sinks=True),
+    "alibi": dict(alibi="by_head"),
+    "alibi by document": dict(alibi="by_document"),
     "dropout": dict(dropout_p=0.3, grad_lse=True),
 }
 HEADS, TOKENS, WHOLE = Shard(1), Shard(0), Replicate()

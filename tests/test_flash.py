@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from configs import build
-from oracle import assert_accurate, assert_same_bits
+from oracle import Result, assert_accurate, assert_same_bits
 from packattn import flash_attn_varlen_func
 
 
@@ -36,6 +36,13 @@ def test_every_option_reaches_the_op(by_name):
     assert_accurate(case, case.run(flash))
 
 
+@pytest.mark.parametrize("alibi", ["by_head", "by_document"])
+def test_alibi(alibi):
+    case = build("alibi", "cpu", [5, 70], [9, 60], causal=False, alibi=alibi)
+    out, lse, _ = flash_attn_varlen_func(*required(case), alibi_slopes=case.alibi_slopes, return_attn_probs=True)
+    assert_accurate(case, Result(out, lse))
+
+
 def test_dropout(device):
     case = build("dropout", device, [5, 70])
     torch.manual_seed(case.dropout_seed)
@@ -65,7 +72,6 @@ def test_it_compiles_whole_and_once(fresh_compiler):
 @pytest.mark.parametrize(
     "options",
     [
-        {"alibi_slopes": torch.ones(2)},
         {"block_table": torch.zeros(2, 1)},
         {"return_attn_probs": True, "dropout_p": 0.1},
         {"seqused_k": torch.ones(2)},

@@ -27,6 +27,7 @@ def any_config(draw):
         "softcap": draw(st.sampled_from([0.0, 0.0, 1.0, 30.0])),
         "dropout_p": draw(st.sampled_from([0.0, 0.0, 0.0, 0.3])),
         "sinks": draw(st.booleans()),
+        "alibi": draw(st.sampled_from([None, None, None, "by_head", "by_document"])),
         "grad_lse": draw(st.booleans()),
         "scale": draw(st.sampled_from([None, 0.05, -0.1])),
     }

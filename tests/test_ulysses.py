@@ -25,6 +25,7 @@ OPTIONS = {
     "both ways": dict(causal=False, window_size=(3, 20), dtype=torch.bfloat16),
     "cross": dict(key_lengths=[5, 3, 30, 0, 9], dtype=torch.float16),
     "tree": dict(parents=[-1, 0, 0, 2, 0], window_size=(20, 0)),
+    "alibi": dict(alibi="by_document", key_lengths=[5, 3, 30, 0, 9]),
     "dropout": dict(dropout_p=0.3, grad_lse=True),
 }
 

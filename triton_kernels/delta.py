@@ -23,7 +23,7 @@ TILE_BYTES = tl.constexpr(8192)
 OPTIONS = {"num_warps": 4, "num_stages": 1, "maxnreg": 56, "enable_fp_fusion": True}
 
 
-@cached_kernel(triton.jit, unaligned=["lse", "grad_lse", "sinks"])
+@cached_kernel(triton.jit, unaligned=["lse", "grad_lse", "sinks", "alibi_slopes"])
 def delta_kernel(
     out: tl.tensor,
     grad_out: tl.tensor,
@@ -32,6 +32,7 @@ def delta_kernel(
     query: tl.tensor,
     key: tl.tensor,
     sinks: tl.tensor,
+    alibi_slopes: tl.tensor,
     spans: tl.tensor,
     key_spans: tl.tensor,
     slots: tl.tensor,
@@ -64,7 +65,7 @@ def delta_kernel(
     inputs = Inputs(
         View(query, query_batch_stride, query_token_stride, query_head_stride),
         View(key, key_batch_stride, key_token_stride, key_head_stride),
-        View(None, 0, 0, 0), spans, key_spans, slots, sinks, None, scale, softcap, None, None,
+        View(None, 0, 0, 0), spans, key_spans, slots, sinks, None, scale, softcap, None, None, alibi_slopes,
     )  # fmt: skip
     program, stride = tl.program_id(0), tl.num_programs(0)
     if counters is not None:
@@ -135,8 +136,16 @@ def prepare(
         (variant, out.dtype, short, grad_lse is None, sinks is None, counters is None),
         grid_size(arguments.slots, variant.heads),
         (
-            *(out, grad_out, lse, grad_lse, query, key, sinks, arguments.queries, arguments.keys, arguments.slots),
-            *(gradients.delta, normalisers, gradients.query, counters),
+            *(out, grad_out, lse, grad_lse, query, key, sinks, arguments.alibi_slopes),
+            *(
+                arguments.queries,
+                arguments.keys,
+                arguments.slots,
+                gradients.delta,
+                normalisers,
+                gradients.query,
+                counters,
+            ),
         ),
         (
             *(*strides(grad_out), *strides(query), *strides(key), out.shape[-3], key.shape[-3]),

@@ -13,7 +13,16 @@ import triton.language as tl
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot
 from packattn.triton_kernels.portable.traversal import over_key_tiles
 from packattn.triton_kernels.tiles import Inputs, Rows, load_columns, multiply, query_rows, row_offsets, zeros
-from packattn.triton_kernels.weights import LOG2E, NEVER, extend_softmax, score, start_softmax, visible
+from packattn.triton_kernels.weights import (
+    LOG2E,
+    NEVER,
+    extend_softmax,
+    less_alibi,
+    load_alibi,
+    score,
+    start_softmax,
+    visible,
+)
 
 # Under this, rounding `lse` moves a weight by at most 2^-9, as does rounding its own score.
 HUGE_LSE = tl.constexpr(65536.0)
@@ -40,20 +49,23 @@ def load_normalisers(addresses: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
-def _add_keys(state: tl.tuple, _: tl.tuple, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr) -> tuple:
+def _add_keys(state: tl.tuple, alibi: tl.tuple, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr) -> tuple:
     products = zeros(SIDE, SIDE)
     for first in range(0, V.head_size, COLUMNS):
         query = load_columns(inputs.query, queries, first, V, COLUMNS)
         products = multiply(query, load_columns(inputs.key, keys, first, V, COLUMNS).T, V, products)
     scores, _ = score(products, inputs.scale, inputs.softcap, V)
+    scores = less_alibi(scores, alibi, keys, V, False)
     _, _, largest, total = extend_softmax(scores, visible(queries, keys, V), *state)
     return largest, total
 
 
 @triton.jit
-def _find_corrections(inputs: Inputs, place: tl.tuple, queries: Rows, lse: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _find_corrections(
+    inputs: Inputs, place: tl.tuple, queries: Rows, lse: tl.tensor, alibi: tl.tuple, V: tl.constexpr
+) -> tl.tensor:
     largest, total = over_key_tiles(
-        _add_keys, start_softmax(inputs.sinks, queries), (), inputs, place, queries, V, SIDE
+        _add_keys, start_softmax(inputs.sinks, queries), alibi, inputs, place, queries, V, SIDE
     )
     excess = tl.log(total)
     lost, lost_here = (largest - lse) + excess, (largest - (largest + excess)) + excess
@@ -78,5 +90,6 @@ def correct_huge_rows(
         queries = query_rows(inputs.query_spans, tokens[0], slot, key_head, first_row, V, SIDE)
         offsets = row_offsets(queries, tokens[0], V)
         saved = tl.load(lse + offsets, queries.real, 0.0)
-        corrections = _find_corrections(inputs, (tokens[1], slot, key_head), queries, saved, V)
+        alibi = load_alibi(inputs, tokens[0], slot, queries, V)
+        corrections = _find_corrections(inputs, (tokens[1], slot, key_head), queries, saved, alibi, V)
         tl.store(normalisers + offsets, pack_normalisers(saved, corrections), is_huge(saved))

@@ -34,6 +34,8 @@ class Inputs(NamedTuple):
     dropout_threshold: Any
     """A weight is dropped when the top 24 bits of its hash lie below this."""
     dropout_gain: Any
+    alibi_slopes: Any
+    """Shaped like `lse`."""
 
 
 class Backward(NamedTuple):

@@ -19,6 +19,7 @@ class Variant:
     value_size: int
     softcap: bool
     dropout: bool
+    alibi: bool
     cuts: str
     tf32: bool
     architecture: int
@@ -74,6 +75,7 @@ def variant_for(signature: Signature, architecture: int, tf32: bool) -> Variant:
         value_size=signature.value_size,
         softcap=options.softcap,
         dropout=options.dropout,
+        alibi=options.alibi,
         cuts="branches" if options.branches else "holes" if options.holes else "",
         tf32=tf32,
         architecture=architecture,

@@ -1,4 +1,4 @@
-"""From products of queries and keys to attention weights: the scale, softcap, mask, softmax and dropout.
+"""From products of queries and keys to attention weights: the scale, softcap, ALiBi, mask, softmax and dropout.
 
 The kernels are compiled without fused multiply-adds, so a score is rounded the same way wherever it is formed, and
 the largest in a row cancels exactly against the row's lse.
@@ -7,7 +7,8 @@ the largest in a row cancels exactly against the row's lse.
 import triton
 import triton.language as tl
 
-from packattn.triton_kernels.tiles import Inputs, Rows
+from packattn.triton_kernels.plan.slots import Slot
+from packattn.triton_kernels.tiles import Inputs, Rows, row_offsets
 
 LOG2E = tl.constexpr(1.4426950408889634)
 NEVER = tl.constexpr(float("-inf"))
@@ -38,6 +39,27 @@ def score(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, V: tl.const
         return capped * softcap, 1.0 - capped * capped
     else:
         return products * scale, 1.0
+
+
+@triton.jit
+def load_alibi(inputs: Inputs, tokens: tl.tensor, slot: Slot, queries: Rows, V: tl.constexpr) -> tuple:
+    """Each row's slope, and the position of its key at distance 0: the last query is aligned with the last key."""
+    if V.alibi:
+        slopes = tl.load(inputs.alibi_slopes + row_offsets(queries, tokens, V), queries.real, 0.0)
+        return slopes, queries.tokens + (slot.key_end - slot.query_end)
+    else:
+        return 0.0, 0
+
+
+@triton.jit
+def less_alibi(scores: tl.tensor, alibi: tl.tuple, keys: Rows, V: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
+    """Apply ALiBi to the scores of queries against keys, or of keys against queries."""
+    if V.alibi:
+        QUERY_AXIS: tl.constexpr = 1 if BY_KEY else 0
+        slopes, diagonals = tl.expand_dims(alibi[0], 1 - QUERY_AXIS), tl.expand_dims(alibi[1], 1 - QUERY_AXIS)
+        distances = tl.abs(diagonals - tl.expand_dims(keys.tokens, QUERY_AXIS))
+        scores = tl.fma(-slopes, distances.to(tl.float32), scores)
+    return scores
 
 
 @triton.jit

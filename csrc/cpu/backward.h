@@ -216,6 +216,7 @@ class Backward {
     const bool plain = !attention_.seed && attention_.softcap == 0;
     for (int vector = 0; vector < panel.vectors; ++vector) {
       tile_->cap(panel, vector, scores_, &slopes_);
+      tile_->penalise(panel, vector, scores_);
       tile_->mask(panel, vector, scores_);
       plain ? weigh<false>(panel, vector, state, whole) : weigh<true>(panel, vector, state, whole);
     }

@@ -29,7 +29,7 @@ class Decode {
       tile.score_thinly([&](int key, const Floats* rows) {
         for (int row = 0; row < panel.rows; ++row) store(scores_[row] + key, rows[row]);
       });
-      for (int row = 0; row < panel.rows; ++row) weigh(tile.chunk, panel, row);
+      for (int row = 0; row < panel.rows; ++row) weigh(tile, row);
       add_values(tile);
     } while (!tile.chunk.last);
     tile.write_results(panel, sums_, maxima_, totals_);
@@ -40,7 +40,9 @@ class Decode {
   static constexpr int kValueKeys = 32;  // taken at a time, so that they stay in the first-level cache
 
   // Turns a row's scores into weights, in place, and brings its earlier sums to the new maximum.
-  void weigh(const Chunk& chunk, const Panel& panel, int row) {
+  void weigh(const Tile<T>& tile, int row) {
+    const Chunk& chunk = tile.chunk;
+    const Panel& panel = tile.panels[0];
     float* const scores = scores_[row];
     const float softcap = attention_.softcap;
     Floats maxima = splat(maxima_[row]);
@@ -48,6 +50,9 @@ class Decode {
       Floats score = load(scores + key);
       if (softcap != 0) score = tanh(score * (1 / softcap)) * softcap;
       const Ints positions = load<Ints>(chunk.positions + key), untils = load<Ints>(chunk.untils + key);
+      if (attention_.alibi_slopes)
+        score = less_alibi(score, splat(tile.alibi_slope(panel, row)),
+                           panel.tokens[row] + tile.diagonal_shift() - positions);
       score = sees(panel.firsts[row], panel.lasts[row], panel.tokens[row], positions, untils) ? score : -kInfinity;
       store(scores + key, score);
       maxima = at_least(score, maxima);

@@ -83,6 +83,7 @@ class Forward {
     multiply_pairs(panel, keys_, state.queries, head_size_, attention_.scale, scores_, prefetcher_.pending);
     for (int vector = 0; vector < panel.vectors; ++vector) {
       tile_->cap(panel, vector, scores_, nullptr);
+      tile_->penalise(panel, vector, scores_);
       tile_->mask(panel, vector, scores_);
       attention_.seed ? weigh<true>(panel, vector, state) : weigh<false>(panel, vector, state);
     }

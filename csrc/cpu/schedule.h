@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "params.h"
+#include "cpu/arguments.h"
 
 namespace packattn::cpu {
 

@@ -15,6 +15,11 @@ constexpr int kMaxHeadSize = 512;
 template <class T>
 constexpr T kZeros[kMaxHeadSize] = {};
 
+// Not inlined, so that the forward and the backward get the same bits.
+[[gnu::noinline]] inline Floats less_alibi(Floats scores, Floats slopes, Ints distances) {
+  return scores - slopes * __builtin_convertvector(distances < 0 ? -distances : distances, Floats);
+}
+
 template <class T>
 class Tile {
  public:
@@ -118,6 +123,12 @@ class Tile {
     return attention_.sinks ? attention_.sinks[panel.heads[row]] : -kInfinity;
   }
 
+  float alibi_slope(const Panel& panel, int row) const {
+    return row < panel.rows ? attention_.alibi_slopes[statistics(panel)(row)] : 0;
+  }
+  // From a query's position to that of the key at ALiBi's distance 0: the last query is aligned with the last key.
+  int32_t diagonal_shift() const { return task.document->keys.end - task.document->queries.end; }
+
   // The addresses of a panel's rows or the chunk's, in whole groups of kLanes. Each list holds until the next call.
   const T* const* list_queries(const Tensor& tensor, const Panel& panel) {
     const auto address = query_rows(tensor, panel);
@@ -198,6 +209,17 @@ class Tile {
   void cap(const Panel& panel, int vector, Matrix scores, const Matrix* slopes) const {
     const float softcap = attention_.softcap;
     if (softcap != 0) cap(softcap, panel.live[vector], vector * kLanes, scores, slopes);
+  }
+
+  // Applies ALiBi.
+  void penalise(const Panel& panel, int vector, Matrix scores) const {
+    if (!attention_.alibi_slopes) return;
+    const int lane = vector * kLanes;
+    float rates[kLanes];
+    for (int i = 0; i < kLanes; ++i) rates[i] = alibi_slope(panel, lane + i);
+    const Ints diagonals = load<Ints>(panel.tokens + lane) + diagonal_shift();
+    for (int key = panel.live[vector].begin; key < panel.live[vector].end; ++key)
+      store(scores[key] + lane, less_alibi(load(scores[key] + lane), load(rates), diagonals - chunk.positions[key]));
   }
 
   // Replaces hidden scores with -inf. Only the keys at the edges, or that `until` may cut, need a look.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from packattn.attention import flops  # noqa: F401  (registers the counts)
-from packattn.attention.arguments import Arguments, make_arguments
+from packattn.attention.arguments import Arguments, make_arguments, slopes_by_query
 from packattn.attention.checks import check_packed
 from packattn.attention.ops import ATTEND
 from packattn.compat.torch import is_plain
@@ -35,6 +35,7 @@ def varlen_attention(
     parents: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    alibi_slopes: Tensor | None = None,
 ) -> Any:
     """Attention over documents packed end to end, each of which sees only itself.
 
@@ -53,6 +54,8 @@ def varlen_attention(
             lie in depth-first order. A token sees its ancestors, and a window counts along its own path.
         dropout_p: The chance that an attention weight is dropped. It follows `torch.manual_seed`.
         return_lse: Also return the `[H, Tq]` log of each softmax's denominator. Differentiable.
+        alibi_slopes: `[H]` or `[documents, H]`. After any softcap, a score loses its slope times the distance between
+            its key and its query, with a document's last query aligned with its last key.
 
     Returns:
         A contiguous `[Tq, H, Dv]` tensor, or that and `lse`.
@@ -64,8 +67,9 @@ def varlen_attention(
     """
     check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
     out, lse = torch.ops.packattn.varlen_attention.default(
-        query, key, value, cu_seqlens, cu_seqlens_k, causal, scale, window_size, softcap, sinks, parents, dropout_p
-    )
+        query, key, value, cu_seqlens, cu_seqlens_k, causal, scale, window_size, softcap, sinks, parents, dropout_p,
+        alibi_slopes,
+    )  # fmt: skip
     return (out, lse) if return_lse else out
 
 
@@ -90,12 +94,10 @@ def flash_attn_varlen_func(
     """`varlen_attention` with flash-attn's names, order and defaults: here `causal` is off unless it is asked for.
 
     The maximum lengths are never read, and every call is deterministic. `return_attn_probs` gives `(out, lse, empty)`,
-    and cannot be had with dropout, where the third would be the attention matrix. `alibi_slopes` and `block_table`
-    raise.
+    and cannot be had with dropout, where the third would be the attention matrix. `block_table` raises.
     """
-    for name, option in (("alibi_slopes", alibi_slopes), ("block_table", block_table)):
-        if option is not None:
-            raise NotImplementedError(f"packattn: {name} is not supported")
+    if block_table is not None:
+        raise NotImplementedError("packattn: block_table is not supported")
     if return_attn_probs and dropout_p:
         raise NotImplementedError("packattn: return_attn_probs is not supported with dropout_p")
     out, lse = varlen_attention(
@@ -111,6 +113,7 @@ def flash_attn_varlen_func(
         softcap=softcap,
         dropout_p=dropout_p,
         return_lse=True,
+        alibi_slopes=alibi_slopes,
     )
     return (out, lse, out.new_empty(0)) if return_attn_probs else out
 
@@ -155,17 +158,30 @@ def _varlen_attention(
     sinks: Tensor | None = None,
     parents: Tensor | None = None,
     dropout_p: float = 0.0,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     check_packed(query, key, value)
     plain, tokens = is_plain(keyset), (query.shape[0], key.shape[0])
     plan = plan_pack(cu_seqlens, cu_seqlens_k, parents, tokens, causal, window_size, query.device, plain)
-    arguments = make_arguments(query, key, value, plan, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
+    if alibi_slopes is not None:
+        alibi_slopes = slopes_by_query(alibi_slopes, query, cu_seqlens, tokens[0])
+    arguments = make_arguments(
+        query,
+        key,
+        value,
+        plan,
+        sinks=sinks,
+        scale=scale,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        alibi_slopes=alibi_slopes,
+    )
     return ATTEND.call(keyset, arguments) if plain else _dispatch(arguments)
 
 
 library.define_composite(
     "varlen_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, "
     "bool causal=True, float? scale=None, SymInt[] window_size=[-1, -1], float softcap=0.0, Tensor? sinks=None, "
-    "Tensor? parents=None, float dropout_p=0.0) -> (Tensor out, Tensor lse)",
+    "Tensor? parents=None, float dropout_p=0.0, Tensor? alibi_slopes=None) -> (Tensor out, Tensor lse)",
     _varlen_attention,
 )

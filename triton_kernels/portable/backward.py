@@ -25,6 +25,8 @@ from packattn.triton_kernels.tiles import (
 from packattn.triton_kernels.weights import (
     drop,
     exponent,
+    less_alibi,
+    load_alibi,
     score,
     survivors,
     visible,
@@ -32,12 +34,14 @@ from packattn.triton_kernels.weights import (
 
 
 @triton.jit
-def _load_queries(inputs: Inputs, backward: Backward, tokens: tl.tuple, queries: Rows, V: tl.constexpr) -> tuple:
+def _load_queries(
+    inputs: Inputs, backward: Backward, tokens: tl.tuple, slot: Slot, queries: Rows, V: tl.constexpr
+) -> tuple:
     offsets = row_offsets(queries, tokens[0], V)
     lse, corrections = load_normalisers(backward.normalisers + offsets, queries.real)
     delta = tl.load(backward.delta + offsets, queries.real, 0.0)
     query, grad_out = load_tile(inputs.query, queries, V, False), load_tile(backward.grad_out, queries, V, True)
-    return query, grad_out, (lse, corrections, delta)
+    return query, grad_out, (lse, corrections, delta), load_alibi(inputs, tokens[0], slot, queries, V)
 
 
 @triton.jit
@@ -48,11 +52,15 @@ def _differentiate(
     row_terms: tl.tuple,
     mask: tl.tensor,
     kept: tl.tensor,
+    alibi: tl.tuple,
+    keys: Rows,
     V: tl.constexpr,
+    BY_KEY: tl.constexpr,
 ) -> tuple:
     """The weights after dropout, and the gradient of the scaled products."""
     lse, corrections, delta = row_terms
     scores, slope = score(products, inputs.scale, inputs.softcap, V)
+    scores = less_alibi(scores, alibi, keys, V, BY_KEY)
     weights = tl.where(mask, tl.exp2(exponent(scores - lse, corrections)), 0.0)
     return drop(inputs, weights, kept, V), weights * slope * (drop(inputs, grad_weights, kept, V) - delta)
 
@@ -61,12 +69,12 @@ def _differentiate(
 def _add_query_gradient(
     total: tl.tensor, held: tl.tuple, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr
 ) -> tl.tensor:
-    query, grad_out, row_terms = held
+    query, grad_out, row_terms, alibi = held
     key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
     products, grad_weights = multiply(query, key.T, V), multiply(grad_out, value.T, V)
     mask, kept = visible(queries, keys, V), survivors(inputs, queries, keys, V, False)
     _, grad_scores = _differentiate(
-        inputs, products, grad_weights, [term[:, None] for term in row_terms], mask, kept, V
+        inputs, products, grad_weights, [term[:, None] for term in row_terms], mask, kept, alibi, keys, V, False
     )
     return multiply(grad_scores.to(key.dtype), key, V, total)
 
@@ -82,7 +90,7 @@ def _query_gradient(
     V: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    held, place = _load_queries(inputs, backward, tokens, queries, V), (tokens[1], slot, key_head)
+    held, place = _load_queries(inputs, backward, tokens, slot, queries, V), (tokens[1], slot, key_head)
     total = over_key_tiles(
         _add_query_gradient, tl.zeros(held[0].shape, tl.float32), held, inputs, place, queries, V, KEYS
     )
@@ -98,11 +106,11 @@ def _key_gradients(
     begin, end = hull(keys)
     for first_row in range((begin - slot.query_begin) * V.group, (end - slot.query_begin) * V.group, ROWS):
         queries = query_rows(inputs.query_spans, tokens[0], slot, keys.heads, first_row, V, ROWS)
-        query, grad_out, row_terms = _load_queries(inputs, backward, tokens, queries, V)
+        query, grad_out, row_terms, alibi = _load_queries(inputs, backward, tokens, slot, queries, V)
         products, grad_weights = multiply(key, query.T, V), multiply(value, grad_out.T, V)
         mask, kept = visible(keys, queries, V), survivors(inputs, queries, keys, V, True)
         weights, grad_scores = _differentiate(
-            inputs, products, grad_weights, [term[None, :] for term in row_terms], mask, kept, V
+            inputs, products, grad_weights, [term[None, :] for term in row_terms], mask, kept, alibi, keys, V, True
         )
         grad_value = multiply(weights.to(query.dtype), grad_out, V, grad_value)
         grad_key = multiply(grad_scores.to(query.dtype), query, V, grad_key)

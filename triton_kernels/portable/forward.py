@@ -20,6 +20,8 @@ from packattn.triton_kernels.weights import (
     drop,
     extend_softmax,
     inverse,
+    less_alibi,
+    load_alibi,
     score,
     start_softmax,
     survivors,
@@ -29,11 +31,13 @@ from packattn.triton_kernels.weights import (
 
 @triton.jit
 def _attend_tile(
-    state: tl.tuple, query: tl.tensor, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr
+    state: tl.tuple, held: tl.tuple, inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr
 ) -> tl.tuple:
     largest, total, result = state
+    query, alibi = held
     key, value = load_tile(inputs.key, keys, V, False), load_tile(inputs.value, keys, V, True)
     scores, _ = score(multiply(query, key.T, V), inputs.scale, inputs.softcap, V)
+    scores = less_alibi(scores, alibi, keys, V, False)
     weights, decay, largest, total = extend_softmax(scores, visible(queries, keys, V), largest, total)
     weights = drop(inputs, weights, survivors(inputs, queries, keys, V, False), V)
     return largest, total, multiply(weights.to(value.dtype), value, V, result * decay[:, None])
@@ -54,7 +58,8 @@ def _attend(
     query = load_tile(inputs.query, queries, V, False)
     largest, total = start_softmax(inputs.sinks, queries)
     state, place = (largest, total, zeros(query.shape[0], V.value_block)), (tokens[1], slot, key_head)
-    largest, total, result = over_key_tiles(_attend_tile, state, query, inputs, place, queries, V, KEYS)
+    held = query, load_alibi(inputs, tokens[0], slot, queries, V)
+    largest, total, result = over_key_tiles(_attend_tile, state, held, inputs, place, queries, V, KEYS)
     store_tile(out, queries, result * inverse(total)[:, None], V, True)
     tl.store(lse + row_offsets(queries, tokens[0], V), largest + tl.log(total), queries.real)
 

@@ -35,6 +35,7 @@ def _inputs(arguments: Arguments) -> Inputs:
         float(arguments.softcap),
         float(int(chance * 2**24)),
         1 / (1 - chance),
+        arguments.alibi_slopes,
     )
 
 

@@ -18,7 +18,16 @@ from packattn.triton_kernels.tiles import (
     row_offsets,
     store_tile,
 )
-from packattn.triton_kernels.weights import drop, finish_delta, score, softmax, survivors, within
+from packattn.triton_kernels.weights import (
+    drop,
+    finish_delta,
+    less_alibi,
+    load_alibi,
+    score,
+    softmax,
+    survivors,
+    within,
+)
 
 
 @triton.jit(do_not_specialize=["query_tokens", "key_tokens"])
@@ -41,6 +50,7 @@ def one_pass_kernel(
             queries = query_rows(inputs.query_spans, query_tokens, slot, key_head, first_row, V, ROWS)
             query, grad_out = load_tile(inputs.query, queries, V, False), load_tile(backward.grad_out, queries, V, True)
             scores, slope = score(multiply(query, key.T, V), inputs.scale, inputs.softcap, V)
+            scores = less_alibi(scores, load_alibi(inputs, query_tokens, slot, queries, V), keys, V, False)
             weights = softmax(scores, within(queries, keys), inputs.sinks, queries)
             kept = survivors(inputs, queries, keys, V, False)
             grad_weights = drop(inputs, multiply(grad_out, value.T, V), kept, V)

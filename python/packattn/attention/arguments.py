@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from packattn.core.checks import DTYPES, check_like
+from packattn.core.checks import DTYPES, check_like, is_dtensor
 from packattn.core.operator import autocast
 from packattn.plan import Plan
 from packattn.plan.verify import with_verified_plan
@@ -35,6 +36,8 @@ class Arguments(NamedTuple):
     scale: float | None
     softcap: float
     dropout_p: float
+    alibi_slopes: Tensor | None = None
+    """Shaped like `lse`: a slope for each head and query."""
 
     @property
     def score_scale(self) -> float:
@@ -62,7 +65,7 @@ class Gradients(NamedTuple):
 
 
 # Where each tensor that has heads has them, counted from its last dimension.
-HEADS = {"query": -2, "key": -2, "value": -2, "sinks": -1, "out": -2, "grad_out": -2, "lse": -2, "grad_lse": -2}
+HEADS = {"sinks": -1} | dict.fromkeys(["query", "key", "value", "alibi_slopes", *Upstream._fields], -2)
 
 
 class Options(NamedTuple):
@@ -74,6 +77,7 @@ class Options(NamedTuple):
     branches: bool = False
     holes: bool = False
     scale_not_positive: bool = False
+    alibi: bool = False
 
 
 def make_arguments(
@@ -93,6 +97,20 @@ def make_arguments(
     # Drawn outside the op: the compiler would merge two equal calls that each drew their own.
     seed = torch.randint(2**63 - 1, (), device=query.device) if dropout_p > 0 else None
     return Arguments(query, key, value, sinks, seed, *plan, scale, softcap, dropout_p, **later)
+
+
+def slopes_by_query(alibi_slopes: Any, query: Tensor, cu_seqlens: Any, tokens: int) -> Tensor:
+    """`[H]` or `[documents, H]` slopes as `[H, tokens]`, since a kernel does not know a document's number."""
+    heads = query.shape[-2]
+    shape = (cu_seqlens.shape[0] - 1, heads) if alibi_slopes.ndim == 2 else (heads,)
+    check_like("alibi_slopes", alibi_slopes, shape, DTYPES, query.device)
+    if alibi_slopes.ndim == 1:
+        return alibi_slopes[:, None].expand(heads, tokens)
+    alibi_slopes, offsets = (each.full_tensor() if is_dtensor(each) else each for each in (alibi_slopes, cu_seqlens))
+    positions = torch.arange(tokens, device=offsets.device)
+    documents = torch.searchsorted(offsets[1:].contiguous(), positions, right=True)
+    # The rows past the last offset count as one more document.
+    return pad(alibi_slopes.T, (0, 1)).index_select(1, documents.to(query.device, non_blocking=query.is_cuda))
 
 
 def check_options(arguments: Arguments) -> Options:
@@ -115,6 +133,10 @@ def check_options(arguments: Arguments) -> Options:
         raise ValueError(f"packattn: dropout_p must be at least 0 and less than 1, got {dropout_p}")
     if dropout_p > 0:
         check_like("seed", arguments.seed, (), (torch.int64,), query.device)
+    if arguments.alibi_slopes is not None:
+        check_like("alibi_slopes", arguments.alibi_slopes, result_shapes(arguments)[1], DTYPES, query.device)
+        if cuts:
+            raise ValueError("packattn: alibi_slopes cannot be used with parents, or with a plan that has cuts")
     return Options(
         softcap=softcap > 0,
         sinks=sinks is not None,
@@ -122,15 +144,18 @@ def check_options(arguments: Arguments) -> Options:
         branches=cuts == "branches",
         holes=cuts == "holes",
         scale_not_positive=scale is not None and scale <= 0,
+        alibi=arguments.alibi_slopes is not None,
     )
 
 
 def for_kernels(arguments: Arguments) -> Arguments:
-    """Arguments as kernels take them: a verified plan, a seed only under dropout, and sinks in `lse`'s dtype."""
+    """As kernels take them: a verified plan, a seed only under dropout, and sinks and slopes in `lse`'s dtype."""
     if arguments.seed is not None and not arguments.dropout_p:
         arguments = arguments._replace(seed=None)
     if arguments.sinks is not None:
         arguments = arguments._replace(sinks=arguments.sinks.to(lse_dtype(arguments.query)).contiguous())
+    if arguments.alibi_slopes is not None:
+        arguments = arguments._replace(alibi_slopes=arguments.alibi_slopes.to(lse_dtype(arguments.query)).contiguous())
     return with_verified_plan(arguments)
 
 

@@ -15,8 +15,10 @@ BLOCK = 512
 class Block:
     """Some queries of one document, with its keys. Tensors are `[Hkv, group, tokens, size]`."""
 
-    def __init__(self, arguments: Arguments, batch: int, queries: slice, keys: slice) -> None:
+    def __init__(self, arguments: Arguments, batch: int, queries: slice, keys: slice, shift: int) -> None:
+        """`shift` takes a query's position to that of the key with which it is aligned."""
         self.arguments, self.batch, self.queries, self.keys = arguments, batch, queries, keys
+        self.shift = shift
         self.dtype = lse_dtype(arguments.query)
         device = arguments.query.device
         self.rows = torch.arange(queries.start, queries.stop, device=device)[:, None]
@@ -44,9 +46,13 @@ class Block:
         return torch.tanh(scores / softcap) * softcap if softcap else scores
 
     def softmax(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys' probabilities and the rows' lse. The sink is one more column, of -inf if there is none."""
+        """The keys' probabilities after ALiBi, and the rows' lse. The sink is one more column, -inf if absent."""
         sinks, shape = self.arguments.sinks, (*scores.shape[:3], 1)
         sink = scores.new_full(shape, -torch.inf) if sinks is None else sinks.view(*shape[:2], 1, 1).expand(shape)
+        if self.arguments.alibi_slopes is not None:
+            scores = (
+                scores - self.row_values(self.arguments.alibi_slopes) * (self.rows + self.shift - self.columns).abs()
+            )
         logits = torch.cat([scores.masked_fill(self.hidden, -torch.inf), sink], 3)
         return logits.softmax(3)[..., :-1].masked_fill(self.hidden, 0), logits.logsumexp(3, keepdim=True)
 
@@ -73,7 +79,9 @@ def _blocks(arguments: Arguments) -> Iterator[Block]:
     with torch.autocast(arguments.query.device.type, enabled=False):
         for batch, queries, keys in read_documents(arguments.slots):
             for start in range(queries.start, queries.stop, BLOCK):
-                yield Block(arguments, batch, slice(start, min(start + BLOCK, queries.stop)), keys)
+                yield Block(
+                    arguments, batch, slice(start, min(start + BLOCK, queries.stop)), keys, keys.stop - queries.stop
+                )
 
 
 def forward(arguments: Arguments, out: Tensor, lse: Tensor) -> None:

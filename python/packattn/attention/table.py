@@ -22,7 +22,7 @@ HALF_AND_SINGLE = (*HALF, torch.float32)
 
 # The tuned GPU kernels leave documents with holes to the portable ones, which they launch themselves.
 TUNED = ("softcap", "sinks", "branches", "holes")
-GENERAL = (*TUNED, "dropout", "scale_not_positive")
+GENERAL = (*TUNED, "dropout", "scale_not_positive", "alibi")
 
 
 def _gpu(name: str) -> Callable[[Signature], Any]:

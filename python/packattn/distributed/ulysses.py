@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packattn.attention import checks
-from packattn.attention.arguments import make_arguments
+from packattn.attention.arguments import make_arguments, slopes_by_query
 from packattn.core.checks import check_constants, is_dtensor
 from packattn.plan import Plan, plan_pack
 
@@ -148,9 +148,19 @@ def attend(
     sinks: Tensor | None,
     dropout_p: float,
     return_lse: bool = False,
+    alibi_slopes: Tensor | None = None,
 ) -> list[Tensor]:
-    """`api.attend` on this rank's tokens, under the whole pack's plan. Returns the output, and `lse` if asked."""
-    for name, tensor in (("query", query), ("key", key), ("value", value), ("sinks", sinks)):
+    """`api.attend` on this rank's tokens, under the whole pack's plan. Returns the output, and `lse` if asked.
+
+    `alibi_slopes` is `[H, Tq]`, for all of the pack's queries.
+    """
+    for name, tensor in (
+        ("query", query),
+        ("key", key),
+        ("value", value),
+        ("sinks", sinks),
+        ("alibi_slopes", alibi_slopes),
+    ):
         if is_dtensor(tensor):
             raise TypeError(f"packattn: {name} must be a plain tensor in a split pack. varlen_attention takes DTensors")
     check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
@@ -165,10 +175,12 @@ def attend(
         query, key, value = _to_heads(dealt[:1], group) + _to_heads(dealt[1:], group)
     if sinks is not None:
         sinks = deal.deal_queries(sinks[:, None])[group.rank(), :, 0]
+    if alibi_slopes is not None:
+        alibi_slopes = deal.deal_queries(alibi_slopes)[group.rank()].expand(query.shape[0], -1, -1)
     if seed is not None:
         # Dropout adds a head's index to the seed, and each rank counts its own heads from 0.
         seed = seed + group.rank() * query.shape[0] * query.shape[2]
-    arguments = arguments._replace(query=query, key=key, value=value, sinks=sinks, seed=seed)
+    arguments = arguments._replace(query=query, key=key, value=value, sinks=sinks, seed=seed, alibi_slopes=alibi_slopes)
     out, lse = torch.ops.packattn.attend.default(*arguments)
     results = [_to_tokens(out, deal, group)]
     if return_lse:
@@ -191,6 +203,7 @@ def ulysses_attention(
     dropout_p: float = 0.0,
     return_lse: bool = False,
     group: Group = None,
+    alibi_slopes: Tensor | None = None,
 ) -> Any:
     """`varlen_attention` over a pack of which each rank of `group` holds an equal run of tokens, in rank order.
 
@@ -202,5 +215,9 @@ def ulysses_attention(
     checks.check_packed(query, key, value)
     tokens = query.shape[0] * group.size(), key.shape[0] * group.size()
     plan = plan_pack(cu_seqlens, cu_seqlens_k, parents, tokens, causal, window_size, query.device)
-    results = attend(query[None], key[None], value[None], plan, group, scale, softcap, sinks, dropout_p, return_lse)
+    if alibi_slopes is not None:
+        alibi_slopes = slopes_by_query(alibi_slopes, query, cu_seqlens, tokens[0])
+    results = attend(
+        query[None], key[None], value[None], plan, group, scale, softcap, sinks, dropout_p, return_lse, alibi_slopes
+    )
     return (results[0].squeeze(0), results[1].squeeze(0)) if return_lse else results[0].squeeze(0)
