@@ -29,9 +29,9 @@ SHAPES = {
 
 def count(heads: int, key_heads: int, size: int, value_size: int, dropout_p: float) -> tuple[float, ...]:
     shapes = (heads, size), (key_heads, size), (key_heads, value_size)
-    inputs = [torch.randn(TOKENS, *shape).bfloat16().cuda().requires_grad_() for shape in shapes]
+    query, key, value = inputs = [torch.randn(TOKENS, *shape).bfloat16().cuda().requires_grad_() for shape in shapes]
     with gpusim.launches() as forward:
-        out = packattn.varlen_attention(*inputs, torch.tensor([0, TOKENS]).cuda(), dropout_p=dropout_p)
+        out = packattn.varlen_attention(query, key, value, torch.tensor([0, TOKENS]).cuda(), dropout_p=dropout_p)
     with gpusim.launches() as backward:
         torch.autograd.grad(out, inputs, torch.randn_like(out))
     pairs = TOKENS * (TOKENS + 1) // 2 * heads

@@ -39,10 +39,10 @@ def lengths(median: int, sigma: float, leading: int, seed: int) -> list[int]:
 
 def count(documents: list[int]) -> tuple[float, ...]:
     shapes = [(TOKENS, heads, HEAD_SIZE) for heads in (HEADS, KEY_HEADS, KEY_HEADS)]
-    inputs = [torch.randn(shape).bfloat16().cuda().requires_grad_() for shape in shapes]
+    query, key, value = inputs = [torch.randn(shape).bfloat16().cuda().requires_grad_() for shape in shapes]
     offsets = torch.tensor([0, *documents]).cumsum(0).int().cuda()
     with gpusim.launches() as forward:
-        out = packattn.varlen_attention(*inputs, offsets)
+        out = packattn.varlen_attention(query, key, value, offsets)
     with gpusim.launches() as backward:
         gradients = torch.autograd.grad(out, inputs, torch.randn_like(out))
     pairs = sum(n * (n + 1) // 2 for n in documents) * HEADS * HEAD_SIZE
