@@ -74,14 +74,20 @@ def sees_a_key(real, family):
 def check(seed):
     draw = random.Random(seed)
     case = draw_case(draw)
-    (ids, real), model, eager = draw_batch(case, draw), model_of(case.family, case.backend), model_of(case.family, "eager")
+    (ids, real), model, eager = (
+        draw_batch(case, draw),
+        model_of(case.family, case.backend),
+        model_of(case.family, "eager"),
+    )
     defined = sees_a_key(real, case.family)
     predicts = real if case.labels == "real" else defined
     labelled = predicts if case.family in ENCODERS else predicts.roll(1, 1) & (real | (case.labels == "all"))
     batch = {"attention_mask": real.to(case.dtype), "labels": ids.masked_fill(~labelled, -100)}
     if case.positions:
         counted = (real.cumsum(1) - 1).masked_fill(~real, 1)
-        batch["position_ids"] = (counted if case.positions == "counted" else torch.arange(ids.shape[1])[None]) + 2 * (case.family == "roberta")
+        batch["position_ids"] = (counted if case.positions == "counted" else torch.arange(ids.shape[1])[None]) + 2 * (
+            case.family == "roberta"
+        )
     outputs = []
     for each in (model, eager):
         tokens = {"inputs_embeds": each.get_input_embeddings()(ids)} if case.embeddings else {"input_ids": ids}
