@@ -21,7 +21,14 @@ target_link_options(_C PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>
 # CPU kernels
 
 target_sources(_C PRIVATE csrc/cpu/attention.cpp csrc/cpu/intervals.cpp csrc/cpu/plan.cpp csrc/cpu/schedule.cpp)
-target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Clang's own OpenMP runtime is not the one that torch runs on.
+  target_compile_options(_C PRIVATE -fopenmp)
+  target_sources(_C PRIVATE cmake/clang_openmp.cpp)
+  target_link_libraries(_C PRIVATE gomp)
+else()
+  target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+endif()
 
 function(add_cpu_kernels name)
   add_library(${name} OBJECT csrc/cpu/kernels.cpp)

@@ -16,7 +16,7 @@ from stand_in import save_tiny_model
 assert self_check.main([]) == 0
 assert all((files("packattn") / name).is_file() for name in ("py.typed", "_C.pyi"))
 
-runtimes = set(re.findall(r"\S*/libgomp\S*", Path("/proc/self/maps").read_text()))
+runtimes = set(re.findall(r"\S*/lib[gi]?omp\S*", Path("/proc/self/maps").read_text()))
 assert len(runtimes) == 1, f"packattn does not share torch's threads: {runtimes}"
 
 example = Path(__file__).parents[1] / "examples/finetune.py"

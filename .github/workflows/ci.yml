@@ -38,13 +38,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        case: [newest, cpu, sdist, git, editable]
+        case: [newest, cpu, sdist, git, editable, clang]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install uv
+      - if: matrix.case == 'clang'
+        run: sudo apt-get update && sudo apt-get install -y clang libomp-dev
       - run: .ci/matrix ${{ matrix.case }}
 
   wheels:
