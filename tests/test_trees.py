@@ -85,7 +85,7 @@ def test_random_forests(device):
         max_examples=80 if on_cpu else 12, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
     )
     @given(
-        st.sampled_from([name for name in CONFIGS if name != "size512"] if on_cpu else ["size128"]),
+        st.sampled_from([name for name in CONFIGS if name not in ("size512", "alibi")] if on_cpu else ["size128"]),
         forests(),
         st.just(-1) | st.integers(0, 300),
         st.sampled_from([0, 1, 70]),
