@@ -1,14 +1,15 @@
-"""Train a language model with GRPO, computing each prompt once for all of its completions.
+"""Train a language model with TRL's GRPOTrainer, computing each prompt once for all of its completions.
 
 With no arguments it teaches SmolLM2-135M-Instruct to name the capitals of 15 countries, in one word.
-A step's sequences form one tree: the instructions, each question under them, and each sampled answer.
+Three lines are packattn's: the name of the backend, `group_by_prompt` and `compile`.
 """
 
-import random
-import time
+import tempfile
+from typing import Any
 
-import torch
-from training import Training, make_parser, parse, positive
+from datasets import Dataset
+from training import load, make_parser, parse, positive
+from trl import GRPOConfig, GRPOTrainer
 
 import packattn
 
@@ -24,38 +25,20 @@ CITIES = "Paris Rome Oslo Cairo Lima Tokyo Berlin Madrid Dublin Vienna London At
 CAPITALS = dict(zip(COUNTRIES.split(), CITIES.split(), strict=True))
 
 
-def make_prompt(run: Training, country: str) -> list[int]:
-    messages = [*INSTRUCTIONS, {"role": "user", "content": f"What is the capital of {country}?"}]
-    return run.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+def make_dataset() -> Dataset:
+    questions = [{"role": "user", "content": f"What is the capital of {country}?"} for country in CAPITALS]
+    return Dataset.from_dict({"prompt": [[*INSTRUCTIONS, each] for each in questions], "city": [*CAPITALS.values()]})
 
 
-@torch.no_grad()
-def sample(run: Training, prompt: list[int], count: int, length: int) -> list[list[int]]:
-    """Completions of at most `length` tokens, each with its end token if it has one."""
-    model, end = run.model.eval(), run.tokenizer.eos_token_id
-    ids = torch.tensor([prompt], device=model.device)
-    with run.autocast:
-        cache = model.base_model(ids[:, :-1], use_cache=True).past_key_values
-        cache.batch_repeat_interleave(count)
-        ids = ids.expand(count, -1)
-        # The gradient is right only for samples from the model's own distribution.
-        plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-        ends = {"max_new_tokens": length, "eos_token_id": end, "pad_token_id": end}
-        rows = model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **plain, **ends)
-    return [row[: row.index(end) + 1] if end in row else row for row in rows[:, len(prompt) :].tolist()]
+def reward(completions: list[Any], city: list[str], **_: Any) -> list[float | None]:
+    """The share of each answer that is the right city."""
+    answers = [completion[0]["content"].strip() for completion in completions]
+    return [len(right) / len(answer) if right in answer else 0.0 for right, answer in zip(city, answers, strict=True)]
 
 
-def reward(run: Training, country: str, completion: list[int]) -> float:
-    """The share of the answer that is the right city."""
-    answer, city = run.tokenizer.decode(completion, skip_special_tokens=True).strip(), CAPITALS[country]
-    return len(city) / len(answer) if city in answer else 0.0
-
-
-def roll_out(run: Training, prompts: dict[str, list[int]]) -> tuple[list[list[int]], torch.Tensor]:
-    """Each prompt with each of its completions, and their `[prompts, completions]` rewards."""
-    groups = {country: sample(run, ids, run.args.completions, run.args.length) for country, ids in prompts.items()}
-    rewards = [[reward(run, country, ids) for ids in group] for country, group in groups.items()]
-    return [prompts[country] + ids for country, group in groups.items() for ids in group], torch.tensor(rewards)
+def mean_reward(trainer: Any) -> float:
+    trainer.evaluate()
+    return trainer.state.log_history[-1]["eval_reward"]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -68,35 +51,40 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"--prompts must be at most {len(CAPITALS)}")
     if args.completions < 2:
         parser.error("--completions must be at least 2, since each is judged against the others")
-    run = Training(parser, args)
-    if not run.tokenizer.chat_template:
+    tokenizer, model = load(parser, args, "packattn_auto")
+    if not tokenizer.chat_template:
         parser.error(f"--model {args.model}: it has no chat template")
-    torch.manual_seed(0)
-    chooser, prompts = random.Random(0), {country: make_prompt(run, country) for country in CAPITALS}
-    before = roll_out(run, prompts)[1].mean()
 
-    # Room for the largest tree gives every step the same shapes.
-    shared = next(place for place, ids in enumerate(zip(*prompts.values(), strict=False)) if len(set(ids)) > 1)
-    answers = args.prompts * args.completions * args.length
-    room = shared + args.prompts * (max(map(len, prompts.values())) - shared) + answers
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            folder,
+            max_steps=args.steps,
+            learning_rate=args.learning_rate,
+            lr_scheduler_type="constant",
+            num_generations=args.completions,
+            num_generations_eval=2,
+            max_completion_length=args.length,
+            per_device_train_batch_size=args.completions,
+            gradient_accumulation_steps=args.prompts,
+            gradient_checkpointing=False,
+            use_cpu=args.device == "cpu",
+            bf16=args.device == "cuda",
+            logging_steps=5,
+            save_strategy="no",
+        )
+        dataset = make_dataset()
+        trainer = GRPOTrainer(model, reward, config, dataset, dataset, processing_class=tokenizer)
+        packattn.group_by_prompt(trainer)
+        packattn.compile(model, backend=args.backend)
+        before = mean_reward(trainer)
+        trainer.train()
+        after = mean_reward(trainer)
 
-    for step in range(1, args.steps + 1):
-        chosen = dict(chooser.sample(list(prompts.items()), args.prompts))
-        sequences, rewards = roll_out(run, chosen)
-        advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
-
-        start = time.perf_counter()
-        lengths = [len(prompt) for prompt in chosen.values() for _ in range(args.completions)]
-        pack = packattn.pack_prefixes(sequences, room, prompt_lengths=lengths, logits_length=answers).to(args.device)
-        logits = run.forward(**pack.inputs, logits_to_keep=pack.logits_to_keep).logits
-        means = torch.stack([each.mean() for each in pack.log_probs(logits)])
-        # Each sample is used once, so its probability ratio is 1 and is never clipped.
-        run.update(-(advantages.to(args.device) * means).mean())
-        tokens = f"{sum(map(len, sequences))} tokens as {pack.cu_seqlens[-1]}"
-        print(f"step {step:3}  reward {rewards.mean():.2f}  {tokens}  {time.perf_counter() - start:.2f} s", flush=True)
-
-    print(f"Mean reward on all countries: {before:.2f} before, {roll_out(run, prompts)[1].mean():.2f} after")
-    run.finish()
+    saved = packattn.savings(model)
+    print(f"Mean reward on all countries: {before:.2f} before, {after:.2f} after")
+    print(f"With its sampling, the model was given {saved.tokens_given} tokens and computed {saved.tokens_computed}")
+    if args.save:
+        trainer.save_model(str(args.save))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def make_parser(description: str | None, steps: int, learning_rate: float) -> ar
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
-    parser.add_argument("--steps", type=positive, default=steps, help="one pack each")
+    parser.add_argument("--steps", type=positive, default=steps, help="of the optimizer")
     parser.add_argument("--learning-rate", type=float, default=learning_rate, help="of AdamW")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu", help="cuda runs in bf16")
     # On a few CPU cores, Inductor takes longer to compile than the whole default run.
@@ -43,16 +43,21 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str] | None) -> argpa
     return args
 
 
+def load(parser: argparse.ArgumentParser, args: argparse.Namespace, attention: str) -> tuple[Any, Any]:
+    """The tokenizer and the model."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            args.model, attn_implementation=attention, dtype=torch.float32
+        )
+    except (OSError, ValueError) as error:
+        parser.error(f"--model {args.model}: {error}")
+    return tokenizer, model.to(args.device)
+
+
 class Training:
     def __init__(self, parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-            self.model: Any = AutoModelForCausalLM.from_pretrained(
-                args.model, attn_implementation="packattn", dtype=torch.float32
-            )
-        except (OSError, ValueError) as error:
-            parser.error(f"--model {args.model}: {error}")
-        self.model.to(args.device)
+        self.tokenizer, self.model = load(parser, args, "packattn")
         self.args, self.steps = args, 0
         self.autocast = torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda")
         self.compiled = torch.compile(self.model, fullgraph=True, backend=args.backend)

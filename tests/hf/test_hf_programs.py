@@ -61,19 +61,27 @@ def test_the_example_learns_in_one_graph(tiny_model, tmp_path):
     assert (tmp_path / "model.safetensors").is_file()
 
 
-def test_the_grpo_example_raises_its_reward_in_one_graph(tiny_model, tmp_path, monkeypatch, capsys, fresh_compiler):
+def test_the_grpo_example_raises_its_reward_and_shares_its_prompts(
+    tiny_model, tmp_path, monkeypatch, capsys, fresh_compiler
+):
+    def reward(completion_ids, **_):
+        """A model with random weights names no city."""
+        return [sum(token < 64 for token in ids) / 4 for ids in completion_ids]
+
+    pytest.importorskip("trl")
     grpo = load("examples", "grpo", monkeypatch)
-    # A model with random weights names no city.
-    monkeypatch.setattr(grpo, "reward", lambda run, country, ids: sum(token < 64 for token in ids) / 4)
-    torch._dynamo.utils.counters.clear()
-    options = "--device cpu --backend eager --length 4 --steps 25 --learning-rate 0.02"
+    assert grpo.reward([[{"content": " Rome"}], [{"content": "Oslo, no?"}]], ["Rome", "Oslo"]) == [1, 4 / 9]
+    monkeypatch.setattr(grpo, "reward", reward)
+    options = "--device cpu --backend eager --length 4 --steps 15 --learning-rate 0.02"
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    grpo.main(["--model", str(tmp_path), *options.split()])
+    grpo.main(["--model", str(tmp_path), "--save", str(tmp_path / "trained"), *options.split()])
     output = capsys.readouterr().out
     before, after = re.search(r"([\d.]+) before, ([\d.]+) after", output).groups()
     assert float(after) > float(before) + 0.25
-    assert "Graphs compiled: 1. Graph breaks: 0." in output
+    given, computed = re.search(r"given (\d+) tokens and computed (\d+)", output).groups()
+    assert int(computed) < int(given) * 2 / 3  # Half of them are the sampling's, which shares nothing.
+    assert (tmp_path / "trained/model.safetensors").is_file()
 
 
 @pytest.fixture
