@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds packattn, runs its GPU tests and compute-sanitizer, and benchmarks it, offline and within 8 minutes.
+# Builds packattn, runs its GPU tests and compute-sanitizer, and benchmarks it, offline and within 10 minutes.
 # docs/benchmarks.md lists the steps and the files that they leave in DIR.
 set -uo pipefail
 
@@ -10,10 +10,10 @@ bench_options=("$@")
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 
 python=${PYTHON:-python3}
-steps=${STEPS:-build tests sanitizer bench variants prefixes}
-seconds=${TIME_LIMIT:-460}
+steps=${STEPS:-build tests sanitizer bench variants prefixes trainers}
+seconds=${TIME_LIMIT:-560}
 # The steps still to run divide the time that is left in these proportions. The build seldom needs its part.
-declare -A shares=([build]=80 [tests]=33 [sanitizer]=10 [bench]=22 [variants]=20 [prefixes]=8)
+declare -A shares=([build]=80 [tests]=33 [sanitizer]=10 [bench]=22 [variants]=20 [prefixes]=8 [trainers]=38)
 total=0
 for step in $steps; do
   [[ -v shares[$step] ]] || { echo "STEPS: $step is not one of ${!shares[*]}" >&2; exit 2; }
@@ -51,6 +51,10 @@ step_prefixes() {
   limited "$python" bench/run.py --device cuda --out "$out/gpu-prefixes" --variants prefixes --peers flex \
     "${bench_options[@]}"
 }
+step_trainers() {
+  # Without FlexAttention, which would compile for longer than the step has.
+  limited "$python" bench/run.py --model --device cuda --out "$out/gpu-trainers" --backends sdpa packattn --rounds 5
+}
 
 # Results get committed, so they keep only the last part of any absolute path.
 scrub() { sed -E 's#(^|[^[:alnum:]_/]|-[IL])(/+|(\.\./)+)([[:alnum:]_.+@-]+/+)+#\1#g' "$@"; }
@@ -69,10 +73,10 @@ for step in $steps; do
   esac
   echo "$step: $outcome ($((SECONDS - start)) s)" >>"$work/summary"
   # A benchmark that passed has its own files.
-  [[ $outcome == passed && $step =~ bench|variants|prefixes ]] ||
+  [[ $outcome == passed && $step =~ bench|variants|prefixes|trainers ]] ||
     { echo "== $step"; tr '\r' '\n' <"$work/$step.log" | tail -n 2000; } >>"$work/logs"
   { cat "$work/summary"; echo; cat "$work/logs" 2>/dev/null; } | scrub >"$out/gpu-check.txt"
-  for file in "$out"/gpu{,-variants,-prefixes}.{json,md}; do [[ ! -e $file ]] || scrub -i "$file"; done
+  for file in "$out"/gpu{,-variants,-prefixes,-trainers}.{json,md}; do [[ ! -e $file ]] || scrub -i "$file"; done
 done
 echo "== summary"
 cat "$work/summary"

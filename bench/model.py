@@ -1,7 +1,8 @@
-"""Time a whole training step of SmolLM2-135M under each way of batching the same documents.
+"""Time whole training steps. The weights are random, which costs the same and needs no network.
 
-With `--workload prefixes` the documents are completions of one prompt, and packattn takes them as a tree.
-The weights are random, which costs the same and needs no network.
+By default these are the steps of TRL's and sentence-transformers' trainers, under packattn_auto and other backends.
+Any option of a hand-written loop times that loop instead, on SmolLM2-135M, under each way of batching the same
+documents. With `--workload prefixes` they are completions of one prompt, and packattn takes them as a tree.
 """
 
 import argparse
@@ -22,28 +23,18 @@ from tqdm import tqdm
 
 import packattn
 import report
+import trainers
 from measure import describe, peak_memory, wall_time
 from packattn.hf.log_probs import pick_log_probs
 from ratios import OURS
-from workloads import WORKLOADS, draw_lengths
+from workloads import LAYERS, SMOLLM2, WORKLOADS, draw_lengths
 
-SMOLLM2: dict[str, Any] = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-    # With a cache, transformers' own backends ignore the documents.
-    "use_cache": False,
-}
-LAYERS = 30
 IMPLEMENTATIONS = {"padded-sdpa": "sdpa", "packed-sdpa": "sdpa", "flex": "flex_attention"}
 PREFIXES = "prefixes"
 # The peer that only that workload has: packattn on every completion with its own copy of the prompt.
 UNSHARED = "packed-packattn"
 MODES = ("eager", "compiled")
+LOOP_OPTIONS = ("workload", "peers", "modes", "tokens", "group", "no_memory")
 # How far one contender's gradient may lie from another's. Documents that see each other put it near 1.
 TOLERANCES = {"float32": 1e-2, "bfloat16": 1e-1}
 
@@ -55,21 +46,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=TOLERANCES, help="bfloat16, the default on a GPU, is autocast")
     parser.add_argument("--out", type=Path, metavar="STEM", help="write STEM.json and STEM.md")
-    parser.add_argument("--peers", nargs="+", choices=[UNSHARED, *IMPLEMENTATIONS], help="the default is all")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="compiling takes minutes for each")
-    parser.add_argument("--workload", choices=list(dict.fromkeys([*WORKLOADS, PREFIXES])), default="short")
-    parser.add_argument("--tokens", type=int, help="in a step (default 4096)")
-    parser.add_argument(
+    parser.add_argument("--layers", type=int, default=LAYERS, help=f"fewer than {LAYERS} give a quick look")
+    parser.add_argument("--rounds", type=int, default=3, help="timed steps of each contender (default 3)")
+    parser.add_argument("--seed", type=int, default=0, help="of the documents")
+    trainers.add_arguments(parser.add_argument_group("the trainers"))
+
+    loop = parser.add_argument_group("a hand-written loop")
+    loop.add_argument("--workload", choices=list(dict.fromkeys([*WORKLOADS, PREFIXES])), help="the default is short")
+    loop.add_argument("--peers", nargs="+", choices=[UNSHARED, *IMPLEMENTATIONS], help="the default is all")
+    loop.add_argument("--modes", nargs="+", choices=MODES, help="the default is both; compiling takes minutes")
+    loop.add_argument("--tokens", type=int, help="in a step (default 4096)")
+    loop.add_argument(
         "--group",
         nargs=3,
         type=int,
         metavar=("PROMPT", "COMPLETIONS", "LENGTH"),
         help=f"the {PREFIXES} workload's sizes, in place of --tokens (default 1024 8 128)",
     )
-    parser.add_argument("--layers", type=int, default=LAYERS, help=f"fewer than {LAYERS} give a quick look")
-    parser.add_argument("--rounds", type=int, default=3, help="timed steps of each contender (default 3)")
-    parser.add_argument("--no-memory", action="store_true", help="skip the extra step that finds the peak memory")
-    parser.add_argument("--seed", type=int, default=0, help="of the documents")
+    loop.add_argument("--no-memory", action="store_true", default=None, help="skip the step that finds the peak memory")
 
 
 def make_batches(name: str, args: argparse.Namespace) -> list[dict[str, Tensor]]:
@@ -213,6 +207,7 @@ def markdown(result: dict[str, Any]) -> str:
 
 def choose_workload(args: argparse.Namespace) -> None:
     """Fill in the sizes and the peers. A group's tokens count the prompt once for each completion."""
+    args.workload, args.modes = args.workload or "short", args.modes or MODES
     if args.workload != PREFIXES:
         if args.group or UNSHARED in (args.peers or ()):
             raise SystemExit(f"--group and --peers {UNSHARED} need --workload {PREFIXES}")
@@ -226,15 +221,24 @@ def choose_workload(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the table, or as much of it as an interrupt leaves, and return the exit status."""
-    choose_workload(args)
+    loop = [name for name in LOOP_OPTIONS if getattr(args, name) is not None]
+    if loop:
+        for name in trainers.OPTIONS:
+            if getattr(args, name) is not None:
+                raise SystemExit(f"--{name} is for the trainers, and --{loop[0].replace('_', '-')} for the loop")
+        choose_workload(args)
     for flag, least in (("tokens", 2), ("layers", 1), ("rounds", 1), ("seed", 0)):
-        if getattr(args, flag) < least:
+        if getattr(args, flag) is not None and getattr(args, flag) < least:
             raise SystemExit(f"--{flag} must be at least {least}")
     if args.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("--device cuda: torch finds no GPU")
     if args.out:
         args.out.parent.mkdir(parents=True, exist_ok=True)
     args.dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
+    return run_loop(args) if loop else trainers.run(args)
+
+
+def run_loop(args: argparse.Namespace) -> int:
     import transformers
 
     result = report.environment(args.device)

@@ -43,6 +43,20 @@ WORKLOADS = {
     "single": Workload(1, 0, 1, {"cuda": 1, "cpu": 2}),
 }
 
+# SmolLM2-135M, for the benchmarks of whole training steps.
+SMOLLM2: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    # With a cache, transformers' own backends ignore the documents.
+    "use_cache": False,
+}
+LAYERS = 30
+
 
 @dataclass(frozen=True)
 class Shape:

@@ -9,6 +9,8 @@ import torch._inductor.config
 pytest.register_assert_rewrite("oracle")
 # On a GPU, later releases of transformers would download kernels for the models' other layers.
 os.environ.setdefault("USE_HUB_KERNELS", "0")
+# TRL would report each trainer that a test makes.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 HAS_CUDA = torch.cuda.is_available()
 SIMULATED = os.environ.get("GPUSIM") == "1"

@@ -1,0 +1,60 @@
+"""The random data of the trainers' benchmark, as token ids."""
+
+import math
+import random
+from dataclasses import dataclass
+
+SIGMA = 0.7
+# Ids below this are the tokenizer's own: padding, the end of a text, and unknown words.
+FIRST_WORD = 3
+# Where all-MiniLM-L6-v2 cuts a sentence. No other text is long enough to be cut.
+LONGEST_SENTENCE, LONGEST_TEXT = 256, 4096
+PROMPTS, COMPLETIONS = 4, 8
+
+Text = list[int]
+# One row of a trainer's dataset, by column.
+Example = dict[str, Text]
+
+
+@dataclass
+class Draw:
+    """Draws one optimizer step's examples. Lengths have a generator of their own, so no vocabulary changes them."""
+
+    seed: str
+    vocabulary: int
+    scale: float
+
+    def __post_init__(self) -> None:
+        self.lengths, self.words = random.Random(self.seed), random.Random(f"words {self.seed}")
+
+    def exactly(self, length: float) -> Text:
+        return self.words.choices(range(FIRST_WORD, self.vocabulary), k=max(2, round(length * self.scale)))
+
+    def about(self, mean: int, longest: int = LONGEST_TEXT) -> Text:
+        return self.exactly(min(self.lengths.lognormvariate(math.log(mean) - SIGMA**2 / 2, SIGMA), longest))
+
+    def preferences(self) -> list[Example]:
+        return [{"prompt": self.about(300), "chosen": self.about(80), "rejected": self.about(80)} for _ in range(4)]
+
+    def rollouts(self) -> list[Example]:
+        prompts = [self.exactly(1024) for _ in range(PROMPTS)]
+        return [{"prompt": each} | {f"sample {n}": self.exactly(128) for n in range(COMPLETIONS)} for each in prompts]
+
+    def documents(self) -> list[Example]:
+        return [{"text": self.about(200)} for _ in range(8)]
+
+    def equal_documents(self) -> list[Example]:
+        return [{"text": self.exactly(200)} for _ in range(8)]
+
+    def sentence_pairs(self) -> list[Example]:
+        return [{name: self.about(40, LONGEST_SENTENCE) for name in ("anchor", "positive")} for _ in range(64)]
+
+
+def rows_of(examples: list[Example]) -> list[Text]:
+    """One micro-batch, as a backbone gets it."""
+    if "chosen" in examples[0]:
+        return [example["prompt"] + example[name] for name in ("chosen", "rejected") for example in examples]
+    if "prompt" in examples[0]:
+        prompt, *completions = examples[0].values()
+        return [prompt + completion for completion in completions]
+    return [next(iter(example.values())) for example in examples]

@@ -1,0 +1,186 @@
+"""Times real trainers' steps under packattn_auto beside other backends. docs/benchmarks.md describes the method."""
+
+import argparse
+import gc
+import importlib.metadata
+import json
+import math
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import report
+import trainer_report
+from measure import describe
+from trainer_data import Draw
+from trainer_report import AUTO, BY_HAND, Result
+from workloads import LAYERS, SMOLLM2
+
+OPTIONS = ("cases", "backends", "vocabularies", "scale", "resume")
+SETTINGS = ("dtype", "seed", "scale", "clock")
+BACKENDS = {"cpu": ["sdpa", "eager", "packattn"], "cuda": ["sdpa", "eager", "packattn", "flex_attention"]}
+PACKAGES = ("transformers", "trl", "sentence-transformers")
+# The targets' vocabulary gives the output head about the share of the work that it has in a large model.
+TARGET_VOCABULARY, SMALLEST_VOCABULARY = 8192, 16
+MINILM_LAYERS, MINILM_VOCABULARY = 6, 30522
+# How far a loss or a gradient's norm may lie from packattn_auto's, as a part of it.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
+# A backend this many times slower than the fastest other one gets no more steps.
+FAR_BEHIND = 1.15
+# The warm-up's lengths, beside those of a timed step. A CPU has no kernels to compile.
+WARM_UP = {"cpu": 1 / 8, "cuda": 1}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`trainer` is None for the backbone alone. `rival` is the one contender to beat, where there is just one."""
+
+    title: str
+    data: str
+    trainer: str | None
+    target: float
+    rival: str | None = None
+    encoder: bool = False
+
+
+STEPS = {
+    "dpo": Case("DPO", "preferences", "dpo", 2.5),
+    "grpo": Case("GRPO update", "rollouts", "grpo", 3.5),
+    "sft": Case("Padded SFT", "documents", "sft", 2),
+    "minilm": Case("MiniLM training", "sentence_pairs", "embedding", 3, encoder=True),
+}
+CASES = {
+    **STEPS,
+    **{
+        f"{name}-backbone": replace(case, title=f"{case.title}, backbone", trainer=None, target=1 / 1.05, rival=BY_HAND)
+        for name, case in STEPS.items()
+    },
+    "unpadded": Case("SFT with nothing to drop", "equal_documents", "sft", 1 / 1.03, rival="packattn"),
+}
+
+
+def add_arguments(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
+    add("--cases", nargs="+", choices=CASES, metavar="NAME", help=f"the default is all: {', '.join(CASES)}")
+    add("--backends", nargs="+", metavar="NAME", help="values of attn_implementation to compare with")
+    add("--vocabularies", nargs="+", type=int, metavar="N", help="default 8192 49152; they shrink with --layers")
+    add("--scale", type=float, help="multiplies every length (default 1)")
+    add("--resume", action="store_true", default=None, help="keep the results in STEM.json, and add those it lacks")
+
+
+def choose_results(args: argparse.Namespace) -> list[Result]:
+    """What to measure. A vocabulary shrinks with the depth, so that the head keeps its share of the work."""
+    results = []
+    for name in dict.fromkeys(args.cases or CASES):
+        case, nominal = CASES[name], args.vocabularies or [TARGET_VOCABULARY, SMOLLM2["vocab_size"]]
+        has_head = not case.rival and not case.encoder
+        for full in dict.fromkeys(nominal if has_head else [MINILM_VOCABULARY if case.encoder else TARGET_VOCABULARY]):
+            depth = MINILM_LAYERS if case.encoder else LAYERS
+            layers = min(args.layers, depth) if case.encoder else args.layers
+            result = {"case": name, "title": case.title, "layers": layers, "full_vocabulary": full}
+            result["vocabulary"] = max(round(full * layers / depth), SMALLEST_VOCABULARY)
+            result["target"] = case.target if args.scale == 1 and (full == TARGET_VOCABULARY or not has_head) else None
+            results.append(result)
+    return results
+
+
+def measure(result: Result, args: argparse.Namespace, folder: Path) -> Result:
+    """The contenders take turns at each step. `steps` gets each one's figures, and `failed` the others' reasons."""
+    import trainer_steps
+
+    case = CASES[result["case"]]
+    scales = [args.scale * WARM_UP[args.device], *[args.scale] * args.rounds]
+    draws = [Draw(f"{args.seed} {index}", result["vocabulary"], scale) for index, scale in enumerate(scales)]
+    examples = [getattr(draw, case.data)() for draw in draws]
+    job = trainer_steps.Job(args, case.encoder, result["layers"], result["vocabulary"], examples, folder)
+    make = partial(trainer_steps.InTrainer, trainer=case.trainer) if case.trainer else trainer_steps.Backbone
+    names = list(dict.fromkeys([AUTO, *([case.rival] if case.rival else args.backends or BACKENDS[args.device])]))
+    contenders: dict[str, Any] = {}
+    steps: dict[str, list[dict[str, float]]] = {name: [] for name in names}
+    failed: dict[str, str] = {}
+
+    for index in range(len(examples)):
+        for name in names[:: -1 if index % 2 else 1]:
+            try:
+                if index == 0:
+                    contenders[name] = make(job, "packattn" if name == BY_HAND else name)
+                steps[name].append(contenders[name].step(index))
+            except Exception as error:
+                failed[name] = describe(error)
+        if AUTO in failed:
+            return result | {"steps": {}, "failed": failed}
+        # With dropout, only the warm-up's results can agree.
+        for name in set(names) - set(failed) if index == 0 or not case.encoder else ():
+            if reason := disagreement(steps[name][-1], steps[AUTO][-1], TOLERANCES[args.dtype]):
+                failed[name] = reason
+        rivals = {name: trainer_report.total(steps[name][1:], args.clock) for name in names[1:] if name not in failed}
+        names = [AUTO, *(name for name in rivals if rivals[name] <= FAR_BEHIND * min(rivals.values()))]
+        contenders = {name: contenders[name] for name in names}
+    return result | {"steps": {name: each[1:] for name, each in steps.items() if name not in failed}, "failed": failed}
+
+
+def disagreement(step: dict[str, float], ours: dict[str, float], tolerance: float) -> str | None:
+    """GRPO's loss is near 0 by design, so losses are compared on a scale of at least 1."""
+    for name, floor in (("loss", tolerance), ("gradient_norm", 0)):
+        if not math.isclose(step[name], ours[name], rel_tol=tolerance, abs_tol=floor):
+            return f"{trainer_report.DISAGREES}: its {name} is {step[name]:.6g}, against {ours[name]:.6g}"
+    return None
+
+
+def start(args: argparse.Namespace) -> dict[str, Any]:
+    """A new record of a run, or the saved one if it is to be resumed."""
+    record = report.environment(args.device) | {name: getattr(args, name) for name in SETTINGS}
+    try:
+        record["versions"] |= {name: importlib.metadata.version(name) for name in PACKAGES}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise SystemExit(f"{error.name} is not installed: pip install '.[bench]'") from error
+    path = Path(f"{args.out}.json")
+    if not args.resume or not path.exists():
+        return record | {"trainers": []}
+    try:
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        results = [result for result in saved["trainers"] if trainer_report.is_whole(result)]
+    except (ValueError, KeyError, TypeError) as error:
+        raise SystemExit(f"--resume: {path} holds no results of the trainers") from error
+    for name in ("hardware", "versions", *SETTINGS):
+        if saved[name] != record[name]:
+            raise SystemExit(f"--resume: {path} was measured with {name} {saved[name]}, and this is {record[name]}")
+    return record | {"trainers": results}
+
+
+def run(args: argparse.Namespace) -> int:
+    args.scale = 1 if args.scale is None else args.scale
+    if not 0 < args.scale <= 1:
+        raise SystemExit("--scale must be above 0 and at most 1")
+    if min(args.vocabularies or [SMALLEST_VOCABULARY]) < SMALLEST_VOCABULARY:
+        raise SystemExit(f"--vocabularies must be at least {SMALLEST_VOCABULARY}")
+    if args.resume and not args.out:
+        raise SystemExit("--resume needs --out")
+    # One thread never waits, so its CPU time is the time that it would take with the core to itself.
+    args.clock = "cpu_seconds" if args.device == "cpu" and torch.get_num_threads() == 1 else "seconds"
+    record = start(args)
+    results = record["trainers"]
+    wanted = [new for new in choose_results(args) if not any(new.items() <= old.items() for old in results)]
+
+    def save() -> None:
+        if args.out:
+            Path(f"{args.out}.json").write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+            Path(f"{args.out}.md").write_text(trainer_report.markdown(record), encoding="utf-8")
+
+    count = len(results) + len(wanted)
+    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder:
+        for result in (bar := tqdm(wanted, unit="case")):
+            bar.set_postfix_str(f"{result['case']}, vocabulary {result['vocabulary']}")
+            results.append(measure(result, args, Path(folder)))
+            gc.collect()  # A trainer refers to itself, and holds gigabytes.
+            save()
+    if results:
+        save()
+        print(trainer_report.markdown(record), end="")
+    return int(sum(map(trainer_report.is_whole, results)) < count)
