@@ -48,7 +48,7 @@ def test_trl_trains_from_a_yaml_file_under_torchrun(tiny_model, tmp_path):
     pytest.importorskip("trl")
     (tmp_path / "data").mkdir()
     (tmp_path / "data/train.jsonl").write_text('{"text": "One document."}\n{"text": "And another, longer one."}\n')
-    options = {"model_name_or_path": tiny_model, "dataset_name": "data", "attn_implementation": "packattn"}
+    options = {"model_name_or_path": tiny_model, "dataset_name": "data", "attn_implementation": "packattn_auto"}
     options |= {"output_dir": "out", "max_steps": 1, "use_cpu": True, "bf16": False, "report_to": "none"}
     (tmp_path / "sft.yaml").write_text("".join(f"{name}: {value}\n" for name, value in options.items()))
     trl = [Path(sys.executable).with_name("trl"), "sft", "--config", "sft.yaml"]
