@@ -61,6 +61,7 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 _BelowAutograd = find("torch._C:_AutoDispatchBelowAutograd", "a call under the compiler, a mode or a subclass")
 _keys_below = find("torch._C:_dispatch_keyset_full_after", "a call under the compiler, a mode or a subclass")
 _is_transforming = find("torch._C:_are_functorch_transforms_active", "torch.func", lambda: False)
+_OneLevel = find("torch.autograd.function:_SingleLevelFunction", "torch.func")
 _allow_functions = find("torch._functorch.utils:enable_single_level_autograd_function", "torch.func")
 _set_forward_mode = find("torch.autograd.forward_ad:_set_fwd_grad_enabled", "torch.func")
 
@@ -81,26 +82,22 @@ def below_autograd(op: Any, keyset: DispatchKeySet) -> Callable[[tuple[Any, ...]
     return run
 
 
-def applier(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, for an op's autograd kernel.
+def applier(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of an autograd function with this name and these methods, for an op's autograd kernel.
 
     The public one is for calls from outside the dispatcher, and would start torch.func's transforms a second time.
     """
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    members = {each: staticmethod(method) for each, method in methods.items()}
+    apply = super(torch.autograd.Function, type(name, (torch.autograd.Function,), members)).apply  # type: ignore[misc]
+    one_level: Any = type(name, (_OneLevel,), members) if isinstance(_OneLevel, type) else None
 
     def apply_in_kernel(*inputs: Any) -> Any:
         if not _is_transforming():
             return apply(*inputs)
         with _allow_functions():
-            return apply(*inputs)
+            return one_level.apply(*inputs) if one_level else _OneLevel()
 
     return apply_in_kernel
-
-
-def pre_hook_keywords(module: torch.nn.Module) -> list[str]:
-    """The keywords that have been bound into a module's forward pre-hooks, which is how PEFT passes them."""
-    hooks = getattr(module, "_forward_pre_hooks", None)
-    return [name for hook in hooks.values() for name in getattr(hook, "keywords", ())] if hooks else []
 
 
 # Dynamo

@@ -64,7 +64,7 @@ class Operator:
             lambda *inputs: self._run_flat_backward(inputs),
             lambda *inputs: fake_backward(*self.split_backward_inputs(inputs)),
         )
-        self._apply = compat.applier(self._make_function(results, differentiable))
+        self._apply = self._make_apply(results, differentiable)
         library.implement(name, lambda keyset, *inputs: self.call(keyset, arguments(*inputs)), "Autograd", True)
         library.implement(f"{name}_backward", self._call_backward, "Autograd", True)
 
@@ -94,8 +94,8 @@ class Operator:
         run = self._run_flat_backward if compat.is_plain(keyset) else compat.below_autograd(self.backward_op, keyset)
         return _apply_backward(run, *inputs) if _is_tracked(keyset, inputs) else run(inputs)
 
-    def _make_function(self, results: Sequence[str], differentiable: Sequence[str]) -> type[torch.autograd.Function]:
-        """The autograd function. Every name is turned into a position here, so that a call has only to pick."""
+    def _make_apply(self, results: Sequence[str], differentiable: Sequence[str]) -> Callable[..., Any]:
+        """The autograd function's `apply`. Names become positions here, so that a call has only to pick."""
         fields, wanted = self._arguments.__annotations__, self._upstream.__annotations__
         tensors = [name for name, kind in fields.items() if kind in _TENSORS]
         constants = [name for name in tensors if name not in differentiable]
@@ -144,10 +144,11 @@ class Operator:
                     found[position] = gradient
             return tuple(found)
 
-        methods = {"forward": forward, "backward": compat.hide_from_dynamo(backward), "jvp": _refuse_forward_mode}
         # The profiler and `grad_fn` show this name.
         title = f"packattn_{self.name}".title().replace("_", "")
-        return type(title, (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()})
+        return compat.applier(
+            title, forward=forward, backward=compat.hide_from_dynamo(backward), jvp=_refuse_forward_mode
+        )
 
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
@@ -193,18 +194,14 @@ def _refuse_forward_mode(ctx: Any, *tangents: Any) -> NoReturn:
     raise NotImplementedError("packattn has no forward-mode derivative")
 
 
-class PackattnGradient(torch.autograd.Function):
-    """Stands in the graph for a backward op, so that a second derivative is an error and not zero."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Callable[[Any], Any], *inputs: Any) -> Any:
-        return run(inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> NoReturn:
-        raise NotImplementedError("packattn has no second derivative: its gradients cannot be differentiated again")
-
-    jvp = staticmethod(_refuse_forward_mode)
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
+    raise NotImplementedError("packattn has no second derivative: its gradients cannot be differentiated again")
 
 
-_apply_backward = compat.applier(PackattnGradient)
+# Stands in the graph for a backward op, so that a second derivative is an error and not zero.
+_apply_backward = compat.applier(
+    "PackattnGradient",
+    forward=lambda ctx, run, *inputs: run(inputs),
+    backward=_refuse_second_derivative,
+    jvp=_refuse_forward_mode,
+)
