@@ -21,6 +21,7 @@ target_link_options(_C PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>
 # CPU kernels
 
 target_sources(_C PRIVATE csrc/cpu/attention.cpp csrc/cpu/intervals.cpp csrc/cpu/plan.cpp csrc/cpu/schedule.cpp)
+target_sources(_C PRIVATE csrc/cpu/threads.cpp csrc/cpu/linear/linear.cpp)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Clang's own OpenMP runtime is not the one that torch runs on.
   target_compile_options(_C PRIVATE -fopenmp)
@@ -32,6 +33,9 @@ endif()
 
 function(add_cpu_kernels name)
   add_library(${name} OBJECT csrc/cpu/kernels.cpp)
+  if(NOT name MATCHES bf16)  # Linear attention's products are always float32.
+    target_sources(${name} PRIVATE csrc/cpu/linear/kernels.cpp)
+  endif()
   target_compile_definitions(${name} PRIVATE PACKATTN_ISA=${name} PACKATTN_KERNEL=run_${name})
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(_C PRIVATE ${name})

@@ -6,6 +6,7 @@
 #include "cpu/attention.h"
 #include "cpu/plan.h"
 #include "cuda/forward.h"
+#include "python/linear.h"
 #include "python/memo.h"
 #include "python/tensors.h"
 
@@ -162,6 +163,8 @@ PYBIND11_MODULE(_C, module) {
 
   module.def("cpu_forward", &forward_on_cpu);
   module.def("cpu_backward", &backward_on_cpu);
+  module.def("cpu_convolve", &convolve_on_cpu);
+  module.def("cpu_recur", &recur_on_cpu);
 #ifdef PACKATTN_CUDA
   module.attr("cuda_version") = PACKATTN_CUDA;
   module.def("cuda_forward", &forward_on_gpu);

@@ -1,9 +1,6 @@
 #include "cpu/attention.h"
 
-#include <omp.h>
-
-#include <cfenv>
-#include <exception>
+#include "cpu/threads.h"
 
 namespace packattn::cpu {
 
@@ -34,32 +31,9 @@ void advise_results(const Attention& attention, const Gradients* gradients) {
 void attend(const Attention& attention, const Gradients* gradients, InstructionSet instruction_set, int threads) {
   advise_results(attention, gradients);
   Schedule schedule(attention, gradients != nullptr, threads);
-  auto work = [&] {
-    thread_local Scratch scratch;
-    scratch.rewind();
-    kKernels[int(instruction_set)](attention, gradients, schedule, scratch);
-  };
-  if (schedule.workers() <= 1) return work();
-
-  // torch.set_flush_denormal reaches the calling thread alone, and every thread must round alike.
-  std::fenv_t callers;
-  std::fegetenv(&callers);
-  std::exception_ptr failure;
-  // A smaller team would make OpenMP end the other threads, and start them again for torch's next op.
-#pragma omp parallel num_threads(threads)
-  if (omp_get_thread_num() < schedule.workers()) {
-    std::fenv_t own;
-    std::fegetenv(&own);
-    std::fesetenv(&callers);
-    try {
-      work();
-    } catch (...) {  // Only taking scratch can throw, and that comes before a thread's first task.
-#pragma omp critical
-      failure = std::current_exception();
-    }
-    std::fesetenv(&own);
-  }
-  if (failure) std::rethrow_exception(failure);
+  // Only taking scratch can throw, and that comes before a thread's first task.
+  run_on_threads(schedule.workers(), threads,
+                 [&](Scratch& scratch) { kKernels[int(instruction_set)](attention, gradients, schedule, scratch); });
 }
 
 }  // namespace packattn::cpu

@@ -6,6 +6,7 @@ from typing import Generic, ParamSpec, TypeVar
 from torch import Tensor
 
 from packattn.attention.arguments import Arguments, Gradients, Upstream
+from packattn.linear.arguments import Convolution, Recurrence, RecurrenceGradients
 from packattn.plan import Documents, Plan
 
 _Parameters = ParamSpec("_Parameters")
@@ -35,6 +36,19 @@ def cpu_verify_plan(plan: Plan, /) -> None: ...
 def cpu_forward(arguments: Arguments, out: Tensor, lse: Tensor, instruction_set: int, threads: int, /) -> None: ...
 def cpu_backward(
     arguments: Arguments, upstream: Upstream, gradients: Gradients, instruction_set: int, threads: int, /
+) -> None: ...
+def cpu_convolve(
+    arguments: Convolution,
+    taps: Tensor,
+    out: Tensor,
+    grad_x: Tensor | None,
+    grad_taps: Tensor | None,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def cpu_recur(
+    arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None, instruction_set: int, threads: int, /
 ) -> None: ...
 
 # Only in a build with CUDA.

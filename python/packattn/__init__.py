@@ -10,6 +10,7 @@ from packattn.hf.helpers import document_losses, pad_packed, pool_documents, pos
 from packattn.hf.prefixes import PrefixPack, pack_prefixes
 from packattn.hf.split import split_batch
 from packattn.hf.trl import group_by_prompt
+from packattn.linear.api import varlen_conv1d, varlen_linear_attention
 
 __all__ = [
     "PrefixPack",
@@ -30,6 +31,8 @@ __all__ = [
     "split_tokens",
     "ulysses_attention",
     "varlen_attention",
+    "varlen_conv1d",
+    "varlen_linear_attention",
 ]
 
 hf.register()

@@ -12,6 +12,7 @@ import torch
 
 import packattn
 from packattn.api import attend, plan_intervals, plan_tree
+from packattn.linear.api import plan_paths
 
 ops = torch.ops.packattn
 
@@ -31,6 +32,17 @@ class EveryOp(torch.nn.Module):
         last = torch.arange(1, 7)[None]
         plans = plan_tree(cu_seqlens, parents, 6, 2, query.device), plan_intervals(last - 3, last, last + 1, 6)
         results += [attend(query[None], key[None], value[None], plan)[0] for plan in (*plans, self.tree)]
+
+        gates = torch.zeros(6, 2) - 0.5, torch.ones(6, 2)
+        for tree in (None, parents):
+            results.append(packattn.varlen_conv1d(key[:, 0], value[:4, 0], cu_seqlens, query[0, 0], "silu", 2, tree))
+            results.append(
+                packattn.varlen_linear_attention(value, key, query, gates[0], cu_seqlens, gates[1], 0.3, tree)
+            )
+        paths = plan_paths(plan_intervals(last * 0, last, (last != 3) * 6, 6))
+        convolving, recurring = (key[:, 0], value[:4, 0], None), (value, key, query, *gates)
+        results += ops.convolve_backward(value[:, 0], *convolving, *paths.plan, paths.links, True, 1)
+        results += ops.recur_backward(query, *recurring, *paths.plan, None, None, None)
 
         plan = ops.plan(cu_seqlens, cu_seqlens, 6, 6, (-1, 1), query.device)
         inputs = query, key, value, sinks, torch.tensor(7), *plan, "", None, 0.0, 0.25

@@ -106,9 +106,9 @@ def _backward(launch: Any, variant: Variant, arguments: Arguments, upstream: Ups
             gradients.delta.sub_(grad_lse)
         return
     upstream = Upstream(
-        grad_out=_readable(grad_out, variant),
+        grad_out=readable(grad_out, variant.alignment),
         grad_lse=None if grad_lse is None else grad_lse.contiguous(),
-        out=_readable(out.contiguous(), variant),
+        out=readable(out.contiguous(), variant.alignment),
         lse=lse.contiguous(),
     )
     with machine.on_gpu(out.get_device()):
@@ -117,16 +117,16 @@ def _backward(launch: Any, variant: Variant, arguments: Arguments, upstream: Ups
 
 def _with_readable_inputs(arguments: Arguments, variant: Variant) -> Arguments:
     return arguments._replace(
-        query=_readable(arguments.query, variant),
-        key=_readable(arguments.key, variant),
-        value=_readable(arguments.value, variant),
+        query=readable(arguments.query, variant.alignment),
+        key=readable(arguments.key, variant.alignment),
+        value=readable(arguments.value, variant.alignment),
     )
 
 
-def _readable(tensor: Tensor, variant: Variant) -> Tensor:
+def readable(tensor: Tensor, alignment: int) -> Tensor:
     """The tensor, or a copy if the kernels cannot read it where it lies."""
     batch, token, head = strides(tensor)
-    aligned = not tensor.data_ptr() % 16 and not (batch | token | head) % variant.alignment and tensor.stride()[-1] == 1
+    aligned = not tensor.data_ptr() % 16 and not (batch | token | head) % alignment and tensor.stride()[-1] == 1
     # A tensor map counts batch rows in token strides, up to 2^30 of them, and needs a token stride under 2^34 bytes.
     mapped = token < 2**33 and (not batch or (token and not batch % token and len(tensor) * (batch // token) <= 2**29))
     return tensor if aligned and mapped else tensor.new_empty(tensor.shape).copy_(tensor)

@@ -1,0 +1,161 @@
+"""The convolution and linear attention against their definitions, on ordinary and on hard values."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+from linear_oracle import (
+    KINDS,
+    assert_accurate,
+    build,
+    chunked,
+    convolution_case,
+    each_config,
+    exact_result,
+    recurrence_case,
+)
+
+RECURRENCES = ["delta", "mamba", "kda"]
+# Around the edges of chunks, of the plan's slots and of the convolution's tiles.
+EDGES = [1, 2, 0, 31, 32, 33, 63, 64, 65, 127, 129]
+
+
+@each_config(every_arch=["kda", "conv"])
+def test_lengths_around_each_edge(device, config):
+    assert_accurate(build(config, device, EDGES, tail=3))
+
+
+@each_config(RECURRENCES)
+@pytest.mark.parametrize("log_decay", [0, -1e-6, -100, -torch.inf])
+def test_one_decay_throughout(device, config, log_decay):
+    case = build(config, device, [70, 5])
+    case.tensors["log_decay"].fill_(log_decay)
+    assert_accurate(case)
+
+
+@each_config(RECURRENCES)
+def test_small_decays_survive_beside_huge_ones(device, config):
+    case = build(config, device, [100])
+    case.tensors["log_decay"][[3, 31, 32, 70]] = -torch.inf
+    case.tensors["log_decay"][[10, 11, 50]] = -1e30
+    case.tensors["log_decay"][80:84] = -100
+    result = case.run()
+    assert_accurate(case, result)
+    assert not result["log_decay"][[3, 31, 32, 70]].any()
+
+
+@each_config(RECURRENCES)
+def test_a_strong_decay_keeps_the_digits_of_its_small_gradient(device, config):
+    case = build(config, device, [70])
+    case.tensors["log_decay"].fill_(-8)
+    found, exact = case.run()["log_decay"].cpu(), exact_result(case)["log_decay"]
+    assert torch.dist(found, exact) < 0.02 * exact.norm()
+
+
+@each_config(["delta", "kda"])
+@pytest.mark.parametrize("beta", [0, 1, 2])
+@pytest.mark.parametrize("repeated", [False, True], ids=["distinct", "repeated"])
+def test_beta_at_its_ends(device, config, beta, repeated):
+    """With one key, a `beta` of 2 and no decay, the state is reflected by each token and never forgets an error."""
+    case = build(config, device, [100])
+    case.tensors["beta"].fill_(beta)
+    if repeated:
+        case.tensors["key"][:] = case.tensors["key"][0].clone()
+        case.tensors["log_decay"].zero_()
+    assert_accurate(case)
+
+
+@each_config(RECURRENCES)
+def test_values_with_a_large_offset(device, config):
+    case = build(config, device, [70])
+    case.tensors["value"] += 16
+    assert_accurate(case)
+
+
+@each_config(["delta"])
+@pytest.mark.parametrize("scale", [0.0, -3.0])
+def test_scale(device, config, scale):
+    assert_accurate(build(config, device, [40, 3], scale=scale))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.hardware)])
+def test_65536_tokens(device):
+    """Plain torch's error here is about one unit of bfloat16, and would take long to find."""
+    case = build("delta", device, [65536], heads=1, key_size=4, value_size=4)
+    case.tensors["log_decay"][:32768] = -1e-6
+    result = case.run()
+    for name, exact in exact_result(case, partial(chunked, size=64)).items():
+        assert torch.dist(result[name].cpu(), exact) < torch.finfo(torch.bfloat16).eps * exact.norm(), name
+
+
+def test_a_tiny_decay_adds_up_exactly_over_65536_tokens_on_the_cpu():
+    ones, first = torch.ones(65536, 1, 1), torch.zeros(65536, 1, 1).index_fill_(0, torch.tensor(0), 1)
+    out = torch.ops.packattn.varlen_linear_attention(ones, ones, first, ones[..., 0] * -1e-6, torch.tensor([0, 65536]))
+    torch.testing.assert_close(out.flatten(), (torch.arange(65536) * -1e-6).exp(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_two_oracles_and_the_reference_agree(kind):
+    case = recurrence_case([40, 0, 3, 35], kind, parents=[-1, 0, 1, 1], tail=2, dtype=torch.float64)
+    exact = exact_result(case)
+    assert_accurate(case, exact=exact)
+    assert_accurate(case, exact_result(case, chunked), exact)
+
+
+def test_a_large_group_with_odd_sizes_and_16_bit_gates(device):
+    """On a GPU the group is two teams in two rounds, and the key is two parts."""
+    case = recurrence_case([35, 2], heads=16, key_size=130, value_size=5, dtype=torch.float16, device=device, tail=1)
+    assert_accurate(case.but(log_decay=case.tensors["log_decay"].half(), beta=case.tensors["beta"].half()))
+
+
+def test_float32_with_a_decay_by_channel_and_no_beta(device):
+    assert_accurate(recurrence_case([35, 2], "gated", key_heads=2, value_size=8, dtype=torch.float32, device=device))
+
+
+@pytest.mark.cuda
+@pytest.mark.every_arch
+@pytest.mark.skipif(os.environ.get("GPUSIM_ARCH") != "86" and "GPUSIM" in os.environ, reason="sm_86 has the least")
+@pytest.mark.parametrize(("kind", "dtype"), [("delta", torch.bfloat16), ("kda", torch.float32)], ids=str)
+def test_the_largest_heads_fit_shared_memory(kind, dtype):
+    assert_accurate(recurrence_case([35], kind, heads=1, key_size=256, value_size=64, dtype=dtype, device="cuda"))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_heads_of_real_models(kind, dtype):
+    sizes = dict(heads=4, key_heads=2, key_size=128, value_size=128)
+    assert_accurate(recurrence_case([*EDGES, 300], kind, dtype=dtype, device="cuda", **sizes))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(width=3, dilation=20, bias=False, activation=None, dtype=torch.float16),
+        dict(width=1, channels=3, dtype=torch.float32),
+        dict(width=5, dilation=2, dtype=torch.float64),
+    ],
+    ids=["dilated", "narrow", "float64"],
+)
+def test_the_options_of_the_convolution(device, options):
+    assert_accurate(convolution_case([1, 19, 0, 21, 41, 130], tail=2, device=device, **options))
+
+
+def test_silu_of_huge_totals_is_finite(device):
+    case = build("conv", device, [9])
+    case.tensors["x"] *= 1000
+    assert_accurate(case)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "conv"])
+@pytest.mark.parametrize("parents", [None, [-1, 0, 0]], ids=["documents", "tree"])
+def test_gradcheck(kind, parents):
+    shared = dict(lengths=[3, 2, 1], parents=parents, tail=1, dtype=torch.float64)
+    sizes = dict(kind=kind, key_size=2, value_size=2)
+    case = convolution_case(**shared, channels=2, width=3) if kind == "conv" else recurrence_case(**shared, **sizes)
+
+    def function(*tensors):
+        return case.but(**dict(zip(case.tensors, tensors, strict=True))).forward()
+
+    assert torch.autograd.gradcheck(function, [tensor.requires_grad_() for tensor in case.tensors.values()])

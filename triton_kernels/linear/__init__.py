@@ -1,0 +1,1 @@
+"""The convolution and linear attention, for every GPU from sm_80. docs/linear.md explains them."""
