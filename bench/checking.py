@@ -72,10 +72,12 @@ class WrongResult(Exception):
     pass
 
 
-def check_results(shape: Shape, results: list[Tensor], expected: list[Tensor]) -> float:
+def check_results(
+    shape: Shape, results: list[Tensor], expected: list[Tensor], names: tuple[str, ...] = RESULTS
+) -> float:
     """Return the largest relative error, or raise if one is more than rounding explains."""
     errors = []
-    for name, result, wanted in zip(RESULTS[: len(expected)], results, expected, strict=True):
+    for name, result, wanted in zip(names[: len(expected)], results, expected, strict=True):
         # The clamp is for dq and dk, which are zero when every query sees one key.
         error = float((result.float() - wanted).norm() / wanted.norm().clamp(min=0.01 * wanted.numel() ** 0.5))
         if not error <= TOLERANCES[shape.dtype]:

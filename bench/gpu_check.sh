@@ -10,10 +10,10 @@ bench_options=("$@")
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
 
 python=${PYTHON:-python3}
-steps=${STEPS:-build tests sanitizer bench variants prefixes trainers}
+steps=${STEPS:-build tests sanitizer bench variants prefixes linear trainers}
 seconds=${TIME_LIMIT:-560}
 # The steps still to run divide the time that is left in these proportions. The build seldom needs its part.
-declare -A shares=([build]=80 [tests]=33 [sanitizer]=10 [bench]=22 [variants]=20 [prefixes]=8 [trainers]=38)
+declare -A shares=([build]=80 [tests]=33 [sanitizer]=10 [bench]=22 [variants]=20 [prefixes]=8 [linear]=22 [trainers]=38)
 total=0
 for step in $steps; do
   [[ -v shares[$step] ]] || { echo "STEPS: $step is not one of ${!shares[*]}" >&2; exit 2; }
@@ -51,6 +51,9 @@ step_prefixes() {
   limited "$python" bench/run.py --device cuda --out "$out/gpu-prefixes" --variants prefixes --peers flex \
     "${bench_options[@]}"
 }
+step_linear() {
+  limited "$python" bench/run.py --device cuda --out "$out/gpu-linear" --linear --rounds 3 "${bench_options[@]}"
+}
 step_trainers() {
   # Without FlexAttention, which would compile for longer than the step has.
   limited "$python" bench/run.py --model --device cuda --out "$out/gpu-trainers" --backends sdpa packattn --rounds 5
@@ -73,10 +76,10 @@ for step in $steps; do
   esac
   echo "$step: $outcome ($((SECONDS - start)) s)" >>"$work/summary"
   # A benchmark that passed has its own files.
-  [[ $outcome == passed && $step =~ bench|variants|prefixes|trainers ]] ||
+  [[ $outcome == passed && $step =~ bench|variants|prefixes|linear|trainers ]] ||
     { echo "== $step"; tr '\r' '\n' <"$work/$step.log" | tail -n 2000; } >>"$work/logs"
   { cat "$work/summary"; echo; cat "$work/logs" 2>/dev/null; } | scrub >"$out/gpu-check.txt"
-  for file in "$out"/gpu{,-variants,-prefixes,-trainers}.{json,md}; do [[ ! -e $file ]] || scrub -i "$file"; done
+  for file in "$out"/gpu{,-variants,-prefixes,-linear,-trainers}.{json,md}; do [[ ! -e $file ]] || scrub -i "$file"; done
 done
 echo "== summary"
 cat "$work/summary"

@@ -5,11 +5,11 @@ import math
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,18 @@ SAMPLE_SECONDS = 0.02
 QUICK_SETUP_SECONDS = 1
 # A peer this many times slower than the fastest one keeps its first sample.
 FAR_BEHIND = 4
+
+
+class Suite(NamedTuple):
+    """What depends on the operator that is timed."""
+
+    contenders: Mapping[str, Callable[[Any, Inputs], Attend]]
+    random_inputs: Callable[[Any], Inputs]
+    expected_results: Callable[[Any, Inputs], list[Tensor]]
+    check_results: Callable[[Any, list[Tensor], list[Tensor]], float]
+
+
+ATTENTION = Suite(CONTENDERS, random_inputs, expected_results, check_results)
 
 
 def forward(attend: Attend, inputs: Inputs) -> list[Tensor]:
@@ -93,16 +105,16 @@ def describe(error: BaseException) -> str:
 class Contest:
     """The contenders of one case. `announce` hears who runs next, so that a crash can be laid at the right door."""
 
-    def __init__(self, case: Case, announce: Callable[[str | None], None]) -> None:
-        self.case, self.device, self.announce = case, case.shape.device, announce
+    def __init__(self, case: Case, announce: Callable[[str | None], None], suite: Suite) -> None:
+        self.case, self.device, self.announce, self.suite = case, case.shape.device, announce, suite
         announce(None)
         torch.manual_seed(0)
         sets = min(MAX_INPUT_SETS, 1 + math.ceil(2 * CACHE_BYTES / case.least_bytes()["forward"]))
-        self.inputs = [random_inputs(case.shape) for _ in range(sets)]
+        self.inputs = [suite.random_inputs(case.shape) for _ in range(sets)]
         self.rotation = itertools.cycle(self.inputs)
         # No two contenders drop the same weights, so they are checked without dropout.
         self.checked_case = replace(case, shape=replace(case.shape, dropout=0.0))
-        self.expected = expected_results(self.checked_case, self.inputs[0])
+        self.expected = suite.expected_results(self.checked_case, self.inputs[0])
         self.functions: dict[str, Attend] = {}
         self.entries: dict[str, dict[str, Any]] = {}
         self.samples: dict[tuple[str, str], list[float]] = {}
@@ -124,7 +136,7 @@ class Contest:
     def admit(self, name: str) -> None:
         """Set a contender up, check it and take its first samples."""
         inputs = self.inputs[0]
-        prepare = partial(CONTENDERS[name], self.case, inputs)
+        prepare = partial(self.suite.contenders[name], self.case, inputs)
         attend, setup = wall_time(self.device, prepare)
         if setup < QUICK_SETUP_SECONDS:
             # Again, without what only a first use costs.
@@ -132,8 +144,8 @@ class Contest:
         call = partial(both, attend, inputs)
         results, first_seconds = wall_time(self.device, call)
         if self.case.shape.dropout:
-            results = both(CONTENDERS[name](self.checked_case, inputs), inputs)
-        error = check_results(self.case.shape, results, self.expected)
+            results = both(self.suite.contenders[name](self.checked_case, inputs), inputs)
+        error = self.suite.check_results(self.case.shape, results, self.expected)
         del results
         peak = peak_memory(self.device, call)
         self.entries[name] = {"error": error, "peak_bytes": peak, "setup": setup, "first_call": first_seconds}
@@ -161,11 +173,13 @@ class Contest:
                         )
 
 
-def measure(case: Case, names: list[str], rounds: int, announce: Callable[[str | None], None]) -> dict[str, Any]:
+def measure(
+    case: Case, names: list[str], rounds: int, announce: Callable[[str | None], None], suite: Suite = ATTENTION
+) -> dict[str, Any]:
     """The case and each contender's entry, as they are saved. Times are in seconds."""
     # A model hands its backward to autograd's thread once a step, and not once for each attention.
     with torch.autograd.set_multithreading_enabled(False):
-        contest = Contest(case, announce)
+        contest = Contest(case, announce, suite)
         for name in names:
             with contest.turn(name):
                 contest.admit(name)

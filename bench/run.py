@@ -11,10 +11,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+import linear
 import model
 import report
 from chart import draw
 from checking import TOLERANCES
+from measure import ATTENTION
 from peers import PEERS
 from ratios import OURS, timed
 from worker import measure_all
@@ -66,8 +68,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     parser.add_argument("--device", choices=STANDARD_SHAPES, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", action="store_true", help="time a whole training step instead: see --model --help")
+    parser.add_argument("--linear", action="store_true", help="time linear attention and the convolution instead")
     parser.add_argument("--out", type=Path, metavar="STEM", help="write STEM.json, STEM.md and STEM.png")
-    add_list(parser, "--peers", list(PEERS), "the default is all")
+    add_list(parser, "--peers", [*PEERS, *linear.PEERS], "the default is all that have the operator")
     parser.add_argument("--rounds", type=positive, default=5, help="samples of each contender (default 5)")
     parser.add_argument("--seed", type=whole, default=0, help="of the workloads' lengths")
 
@@ -101,8 +104,10 @@ def choose_shapes(args: argparse.Namespace) -> dict[Shape, str]:
     changes = {field.name: value for field in fields(Shape) if (value := getattr(args, field.name)) is not None}
     if args.head_size:
         changes.setdefault("value_size", args.head_size)
+    if args.linear and (args.variants or changes.keys() - linear.SHAPE_OPTIONS):
+        raise ValueError("--linear takes a dtype, tokens, heads and their sizes, and no variant or other option")
     shapes: dict[Shape, str] = {}
-    for standard in STANDARD_SHAPES[args.device]:
+    for standard in (linear.STANDARD_SHAPES if args.linear else STANDARD_SHAPES)[args.device]:
         for name, shape in vary(replace(standard, **changes), args.variants or ["standard"]).items():
             if shape.heads % shape.key_heads:
                 raise ValueError(f"--key-heads ({shape.key_heads}) must divide --heads ({shape.heads})")
@@ -141,7 +146,7 @@ def choose_cases(args: argparse.Namespace) -> list[Case]:
             target = WORKLOADS[name].targets[shape.device] if shape in STANDARD_SHAPES[shape.device] else 1
             if max(lengths) <= LONG_DOCUMENT or args.workloads or args.tokens:
                 cases.append(Case(variant, name, shape, lengths, target))
-    return list(dict.fromkeys(cases))
+    return list(dict.fromkeys(map(linear.adopt, cases) if args.linear else cases))
 
 
 def run_model(arguments: list[str]) -> int:
@@ -158,6 +163,9 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_args(arguments)
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no GPU")
+    suite = linear.SUITE if args.linear else ATTENTION
+    if strangers := [name for name in args.peers or [] if name not in suite.contenders]:
+        parser.error(f"--peers: {strangers[0]} {'does not run with' if args.linear else 'needs'} --linear")
     try:
         cases = choose_cases(args)
         if args.out:
@@ -166,14 +174,14 @@ def main(arguments: list[str]) -> int:
         parser.error(str(error))
 
     run = {**report.environment(args.device), "seed": args.seed, "results": []}
-    names = [OURS, *dict.fromkeys(args.peers or PEERS)]
+    names = list(dict.fromkeys([OURS, *(args.peers or suite.contenders)]))
     with tqdm(total=len(cases), unit="case", mininterval=0.2 if sys.stderr.isatty() else 5, miniters=0) as bar:
 
         def progress(case: Case, name: str) -> None:
             bar.set_postfix_str(f"{case.variant}, {case.shape.dtype}, {case.workload}: {name}", refresh=False)
             bar.update(0)
 
-        with suppress(KeyboardInterrupt), closing(measure_all(cases, names, args.rounds, progress)) as results:
+        with suppress(KeyboardInterrupt), closing(measure_all(cases, names, args.rounds, progress, suite)) as results:
             for result in results:
                 run["results"].append(result)
                 if args.out:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from checking import check_results, expected_results, random_inputs
-from measure import both
-from peers import ours
+import linear
+from measure import ATTENTION, both
+from ratios import OURS
 from workloads import Case, Shape
 
 # Around the tiles' edges, with a ragged end against the end of each tensor.
@@ -20,12 +20,20 @@ SHAPES = (
     replace(BASE, dtype="float32", head_size=40, value_size=24, softcap=5.0, sinks=True),
 )
 
+LINEAR_SHAPES = [
+    linear.LinearShape("cuda", dtype, sum(LENGTHS), 2, 1, *sizes, convolution=convolution)
+    for dtype, sizes in (("bfloat16", (128, 128)), ("float16", (40, 20)))
+    for convolution in (False, True)
+]
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for shape in SHAPES:
-        case, inputs = Case("", "", shape, LENGTHS, None), random_inputs(shape)
-        results = [result.cpu() for result in both(ours(case, inputs), inputs)]
+    cases = [(ATTENTION, Case("", "", shape, LENGTHS, None)) for shape in SHAPES]
+    cases += [(linear.SUITE, linear.LinearCase("", "", shape, LENGTHS, None)) for shape in LINEAR_SHAPES]
+    for suite, case in cases:
+        inputs = suite.random_inputs(case.shape)
+        results = [result.cpu() for result in both(suite.contenders[OURS](case, inputs), inputs)]
         # The reference runs on the CPU, out of the sanitizer's way.
         inputs = inputs._replace(leaves=[leaf.cpu() for leaf in inputs.leaves], grad=inputs.grad.cpu())
-        expected = expected_results(replace(case, shape=replace(shape, device="cpu")), inputs)
-        print(f"{shape}: relative error {check_results(shape, results, expected):.2g}", flush=True)
+        expected = suite.expected_results(replace(case, shape=replace(case.shape, device="cpu")), inputs)
+        print(f"{case.shape}: relative error {suite.check_results(case.shape, results, expected):.2g}", flush=True)

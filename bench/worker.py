@@ -7,24 +7,24 @@ from collections.abc import Callable, Generator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from measure import describe, measure
+from measure import ATTENTION, Suite, describe, measure
 from workloads import Case
 
 
-def serve(cases: list[Case], names: list[str], rounds: int, parent: Connection) -> None:
+def serve(cases: list[Case], names: list[str], rounds: int, suite: Suite, parent: Connection) -> None:
     # The parent handles an interrupt.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Silences the profiler that counts the CPU's memory.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
         for case in cases:
-            parent.send(("result", measure(case, names, rounds, lambda name: parent.send(("running", name)))))
+            parent.send(("result", measure(case, names, rounds, lambda name: parent.send(("running", name)), suite)))
     except Exception as error:
         parent.send(("fault", describe(error)))
 
 
 def measure_all(
-    cases: list[Case], names: list[str], rounds: int, progress: Callable[[Case, str], None]
+    cases: list[Case], names: list[str], rounds: int, progress: Callable[[Case, str], None], suite: Suite = ATTENTION
 ) -> Generator[dict[str, Any], None, None]:
     """Yield each case's result. A contender that ends the process stays out from then on."""
     context = multiprocessing.get_context("spawn")
@@ -32,7 +32,9 @@ def measure_all(
     cases = list(cases)
     while cases:
         ours, theirs = context.Pipe(duplex=False)
-        child = context.Process(target=serve, args=(cases, [n for n in names if n not in crashed], rounds, theirs))
+        child = context.Process(
+            target=serve, args=(cases, [n for n in names if n not in crashed], rounds, suite, theirs)
+        )
         child.start()
         theirs.close()
         running = None

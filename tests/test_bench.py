@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "bench"))
 
+import linear
 import measure
 import peers
 import report
@@ -171,6 +172,8 @@ def test_lengths_file_refuses_what_it_could_misread(tmp_path, line):
         ("--dropout 1", "--dropout must be"),
         ("--softcap nan", "--softcap must be"),
         ("--prefixes --window 9", "--prefixes is"),
+        ("--linear --window 9", "--linear takes"),
+        ("--peers fla", "fla needs --linear"),
         ("--lengths 0", "hold no token"),
         ("--lengths 9000000", "--tokens"),
         ("--lengths-file missing.txt", "missing.txt"),
@@ -182,9 +185,9 @@ def test_bad_arguments_are_named(capsys, arguments, message):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def serve_with_a_crashing_peer(*arguments):
-    peers.CONTENDERS["flex"] = lambda case, inputs: os._exit(7)
-    worker.serve(*arguments)
+def serve_with_a_crashing_peer(cases, names, rounds, suite, parent):
+    suite.contenders["flex"] = lambda case, inputs: os._exit(7)
+    worker.serve(cases, names, rounds, suite, parent)
 
 
 def test_a_run_outlives_a_crashing_peer_and_saves_its_results(monkeypatch, tmp_path, capsys):
@@ -199,3 +202,13 @@ def test_a_run_outlives_a_crashing_peer_and_saves_its_results(monkeypatch, tmp_p
     assert "- cudnn skipped: needs a GPU" in printed
     assert printed == report.markdown(saved) == (tmp_path / "new/cpu.md").read_text(encoding="utf-8")
     assert (tmp_path / "new/cpu.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_linear_benchmark_checks_and_times_both_operators():
+    cases = chosen("--linear", "--dtype", "bfloat16", "--lengths", "9", "70", "--head-size", "16")
+    assert [case.shape.convolution for case in cases] == [False, True]
+    for case in cases:
+        entries = measure.measure(case, list(linear.SUITE.contenders), 1, lambda name: None, linear.SUITE)["contenders"]
+        assert [name for name in entries if "skipped" not in entries[name]] == ["packattn", "transformers"]
+        assert entries["packattn"]["error"] < 0.005 and "both" in entries["transformers"]
+    assert {case.target for case in chosen("--linear")} == {4}
