@@ -100,6 +100,12 @@ def applier(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
     return apply_in_kernel
 
 
+def pre_hook_keywords(module: torch.nn.Module) -> list[str]:
+    """The keywords that have been bound into a module's forward pre-hooks, which is how PEFT passes them."""
+    hooks = getattr(module, "_forward_pre_hooks", None)
+    return [name for hook in hooks.values() for name in getattr(hook, "keywords", ())] if hooks else []
+
+
 # Dynamo
 
 
