@@ -51,6 +51,29 @@ void plan_offsets_on_cpu(py::handle cu_seqlens, py::handle cu_seqlens_k, std::pa
   cpu::list_slots(documents, plan);
 }
 
+cpu::Offsets take_parents(Reader& reader, py::handle tensor) {
+  tensor = reader.on_cpu(tensor);
+  const cpu::Offsets parents = read_offsets(reader, PACKATTN_NAME("parents"), tensor);
+  cpu::check_parents(parents, View(tensor).size(-1));
+  return parents;
+}
+
+void check_parents(py::handle parents) {
+  Reader reader(dlpack::kCpu);
+  take_parents(reader, parents);
+}
+
+void plan_trees_on_cpu(py::handle cu_seqlens, py::handle parents, int32_t window, py::handle queries, py::handle keys,
+                       py::handle slots) {
+  Reader reader(dlpack::kCpu);
+  const auto tokens = int32_t(View(keys).size(-2));
+  const cpu::Trees trees{.offsets = take_offsets(reader, PACKATTN_NAME("cu_seqlens"), cu_seqlens, tokens),
+                         .parents = take_parents(reader, parents),
+                         .count = int64_t(py::len(parents)),
+                         .tokens = tokens};
+  cpu::plan_trees(trees, window, reader.plan(queries, keys, slots));
+}
+
 void list_slots_on_cpu(py::handle record, py::handle slots) {
   Reader reader(dlpack::kCpu);
   const py::object queries = record.attr("queries"), keys = record.attr("keys");
@@ -81,11 +104,6 @@ cpu::PlanSizes read_sizes(py::handle plan) {
   const View queries(plan.attr(PACKATTN_NAME("queries"))), keys(plan.attr(PACKATTN_NAME("keys")));
   const int64_t room = View(plan.attr(PACKATTN_NAME("slots"))).size(-2) - kClasses * sizeof(int32_t) / sizeof(Slot);
   return {int32_t(queries.size(-3)), int32_t(queries.size(-2)), int32_t(keys.size(-2)), room};
-}
-
-void write_reach_on_cpu(py::handle plan) {
-  Reader reader(dlpack::kCpu);
-  cpu::write_reach(reader.plan(plan), read_sizes(plan).key_tokens);
 }
 
 void verify_plan_on_cpu(py::handle plan) {
@@ -155,10 +173,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("check_storage", &check_storage);
 
   module.def("check_offsets", &check_offsets);
+  module.def("check_parents", &check_parents);
   module.def("cpu_plan_offsets", &plan_offsets_on_cpu);
   module.def("cpu_list_slots", &list_slots_on_cpu);
   module.def("cpu_plan_intervals", &plan_intervals_on_cpu);
-  module.def("cpu_write_reach", &write_reach_on_cpu);
+  module.def("cpu_plan_trees", &plan_trees_on_cpu);
   module.def("cpu_verify_plan", &verify_plan_on_cpu);
 
   module.def("cpu_forward", &forward_on_cpu);

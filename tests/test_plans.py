@@ -1,5 +1,6 @@
 """A plan that users hold: it may be moved or copied, and one that no planner could have made is refused."""
 
+import os
 import random
 import subprocess
 import sys
@@ -56,6 +57,35 @@ def test_every_planner_s_plans_pass_the_check(device):
 def test_the_two_planners_write_the_same_plans():
     for on_cpu, on_gpu in zip(random_plans("cpu", 6), random_plans("cuda", 6), strict=True):
         torch.testing.assert_close(written(on_gpu), written(on_cpu))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("climb", [1, 3, 50], ids=["deep", "mixed", "wide"])
+def test_a_gpu_plans_a_large_forest_as_the_cpu_does(climb):
+    """More segments than the planner takes at once, described on the GPU."""
+    draw, parents, path = random.Random(climb), [], [-1]
+    for segment in range(1100):
+        del path[max(len(path) - draw.choice([0, 0, draw.randint(0, climb)]), 1 + (draw.random() < 0.9)) :]
+        parents.append(path[-1])
+        path.append(segment)
+    cu_seqlens, parents = offsets([draw.choice([0, 0, 1, 2]) for _ in parents]), torch.tensor(parents)
+    tokens = int(cu_seqlens[-1]) + 3
+    for window in (-1, 9):
+        on_cpu, on_gpu = (plan_tree(cu_seqlens.to(on), parents.to(on), tokens, window, on) for on in ("cpu", "cuda"))
+        torch.testing.assert_close(written(on_gpu), written(on_cpu))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(os.environ.get("GPUSIM") != "1", reason="the simulator counts launches")
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_tree_is_planned_in_two_launches(count):
+    import gpusim
+
+    cu_seqlens, parents = torch.arange(count + 1, device="cuda"), torch.arange(-1, count - 1, device="cuda")
+    with gpusim.launches() as launches:
+        plan = plan_tree(cu_seqlens, parents, 5, 1, "cuda")
+    assert [launch["name"] for launch in launches] == ["relate_kernel", "tree_spans_kernel"]
+    torch.testing.assert_close(written(plan), written(plan_tree(cu_seqlens.cpu(), parents.cpu(), 5, 1, "cpu")))
 
 
 @pytest.mark.cuda

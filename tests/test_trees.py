@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from arrange import INPUTS, part, spans, take
 from configs import CONFIGS, build, each_config
 from oracle import Result, assert_accurate, assert_same_bits, make_case, offsets
-from packattn.plan.trees import find_subtree_ends
+from packattn.api import plan_tree
 
 # Each GPU kernel: Hopper's at two head sizes, every option, the forward's narrower tiles, and the portable ones.
 TREE_CONFIGS = ["size128", "group3", "extras", "size256", "everything"]
@@ -117,6 +117,12 @@ def subtree_ends_by_walking(parents):
         for ancestor in path[1:]:
             ends[ancestor] = segment + 1
     return ends
+
+
+def find_subtree_ends(parents):
+    """With a token in each segment, a key's span ends where its subtree does."""
+    count = len(parents)
+    return plan_tree(torch.arange(count + 1), parents, count, -1, parents.device).keys[0, :, 1]
 
 
 def test_exactly_the_depth_first_orders_are_taken():

@@ -15,7 +15,7 @@ from packattn.plan import HEADER_ROWS, MAX_TOKENS, Documents, cpu
 from packattn.plan.format import empty_plan, empty_slots
 from packattn.plan.intervals import find_documents
 from packattn.triton_kernels.compat import is_tested_triton
-from packattn.triton_kernels.plan import planner
+from packattn.triton_kernels.plan import planner, trees
 from packattn.triton_kernels.plan import slots as plan_slots
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.variant import variant_for
@@ -92,8 +92,16 @@ def compile_kernels(architecture):
     triton.JITFunction.run = compile_only
     queries, keys, slots = empty_plan(1, 16, 16, torch.device("cpu"))
     planner.plan(Documents(queries, keys, *torch.tensor([[0, 16]] * 2), None), (0, 0), slots)
-    planner.write_reach(keys, slots)
-    expected = {"plan_kernel", "reach_kernel", "forward_kernel", "delta_kernel", "one_pass_kernel", "backward_kernel"}
+    trees.plan_trees(torch.tensor([0, 16]), torch.tensor([-1]), 3, queries, keys, slots)
+    expected = {
+        "plan_kernel",
+        "relate_kernel",
+        "tree_spans_kernel",
+        "forward_kernel",
+        "delta_kernel",
+        "one_pass_kernel",
+        "backward_kernel",
+    }
 
     query, key = (torch.empty(16, heads, 128, dtype=torch.bfloat16) for heads in (4, 1))
     for cuts in ("holes", "branches"):

@@ -136,13 +136,59 @@ void verify(const Plan& plan, const PlanSizes& sizes, bool has_cuts) {
           "slots do not cover its queries and keys");
 }
 
-void write_reach(const Plan& plan, int32_t key_tokens) {
+void check_parents(Offsets parents, int64_t count) {
+  std::vector<int64_t> path = {-1};
+  for (int64_t segment = 0; segment < count; path.push_back(segment++)) {
+    while (!path.empty() && path.back() != parents[segment]) path.pop_back();
+    if (path.empty())
+      throw std::invalid_argument(
+          "packattn: parents must list trees in depth-first order: each entry is -1, the segment before it, or an "
+          "ancestor of that segment, but parents[" +
+          std::to_string(segment) + "] is " + std::to_string(parents[segment]));
+  }
+}
+
+void plan_trees(const Trees& trees, int32_t window, const Plan& plan) {
+  std::vector<Document> documents;
+  std::vector<int32_t> end_depths(trees.count);  // how many tokens lie on the path to each segment's end
+  std::vector<int32_t> path;                     // the latest token and its ancestors, by depth
+  // The subtrees of the path's tokens from this depth on have ended.
+  auto leave = [&](size_t depth) {
+    for (size_t at = depth; at < path.size(); ++at)
+      plan.keys[path[at]] = {path[at], path[std::min(at + window, path.size() - 1)] + 1};
+    path.resize(depth);
+  };
+  for (int64_t segment = 0; segment < trees.count; ++segment) {
+    const Span own = {int32_t(trees.offsets[segment]), int32_t(trees.offsets[segment + 1])};
+    const int64_t parent = trees.parents[segment];
+    if (parent < 0) documents.push_back({own, own, 0, false});
+    Document& tree = documents.back();
+    tree.queries.end = tree.keys.end = own.end;
+    tree.irregular = parent >= 0;
+    const int32_t depth = parent < 0 ? 0 : end_depths[parent];
+    end_depths[segment] = depth + own.size();
+    if (own.size() > 0) leave(depth);
+    for (int32_t token = own.begin; token < own.end; ++token) {
+      path.push_back(token);
+      const int32_t oldest = path[std::max(int32_t(path.size()) - 1 - window, 0)];
+      plan.queries[token] = {window < trees.tokens ? oldest : tree.keys.begin, token + 1};
+    }
+  }
+  leave(0);
+
+  const auto end = int32_t(trees.offsets[trees.count]);
+  const Span padding = {end, trees.tokens}, before = {end, end}, after = {trees.tokens, trees.tokens};
+  std::fill(plan.queries + end, plan.queries + trees.tokens, before);
+  std::fill(plan.keys + end, plan.keys + trees.tokens, after);
+  documents.push_back({padding, before, 0, false});
+  documents.push_back({after, padding, 0, false});
+  list_slots(documents, plan);
+
   for (int32_t index = 0; index < plan.class_ends[kClasses - 1]; ++index) {
     Slot& slot = plan.slots[index];
-    const Span* spans = plan.keys + int64_t{slot.batch} * key_tokens;
     const int32_t begin = slot.keys.begin + (index - slot.first_slot) * kSlotTokens;
     for (int32_t key = begin; key < std::min(begin + kSlotTokens, slot.keys.end); ++key)
-      slot.reach = std::max(slot.reach, spans[key].end);
+      slot.reach = std::max(slot.reach, plan.keys[key].end);
   }
 }
 

@@ -41,8 +41,23 @@ void fill_spans(const Documents& documents, int64_t left, int64_t right, const P
 void list_slots(const Documents& documents, const Plan& plan);
 void list_slots(const std::vector<Document>& documents, const Plan& plan);
 
-// Writes each slot's reach, for a plan of trees that is otherwise whole.
-void write_reach(const Plan& plan, int32_t key_tokens);
+// One row of `count` segments, whose offsets and parents have been checked.
+struct Trees {
+  Offsets offsets, parents;
+  int64_t count;
+  int32_t tokens;
+};
+
+// Throws std::invalid_argument unless the segments lie in depth-first order.
+void check_parents(Offsets parents, int64_t count);
+
+// Writes the whole plan, in which a tree is one document. A token's *depth* is how many tokens precede it on its path.
+// - A query's span ends at itself. It starts `window` tokens up its path, or at the path's first token if that is
+// nearer.
+//   A window of `tokens` or more is none, and the span then starts at the tree's first token.
+// - A key's span starts at itself, and ends at the last query that sees it. That query lies on the path to the last
+//   token of the key's subtree: it is that token, or else the one `window` deeper than the key.
+void plan_trees(const Trees& trees, int32_t window, const Plan& plan);
 
 struct PlanSizes {
   int32_t batch, query_tokens, key_tokens;

@@ -11,11 +11,6 @@ from packattn.triton_kernels.plan.slots import (
     SLOT_TOKENS,
     SLOT_WORDS,
     class_of,
-    grid_size,
-    load_slot,
-    load_spans,
-    reach_of,
-    slots_over,
 )
 
 DOCUMENT_BLOCK = tl.constexpr(1024)
@@ -32,9 +27,18 @@ def _bounds(offsets: tl.tensor, index: tl.tensor, count: tl.tensor, tokens: tl.t
 
 
 @triton.jit
-def _read_documents(table: tl.tuple, start: tl.tensor) -> tuple:
-    """A block of documents, counted over all rows: the words of their slots, their slot counts and their classes."""
-    query_offsets, key_offsets, irregular, count, batch, query_tokens, key_tokens = table
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right)
+
+
+@triton.jit
+def _read_documents(table: tl.tuple, start: tl.tensor, tree_begin: tl.tensor) -> tuple:
+    """A block of documents, counted over all rows: the words of their slots, their slot counts and their classes.
+
+    With `parents`, a tree's last segment stands for the whole tree, and its others are empty. `tree_begin` is where the
+    latest tree began, and is handed from each block to the next.
+    """
+    query_offsets, key_offsets, irregular, parents, count, batch, query_tokens, key_tokens = table
     flat = start + tl.arange(0, DOCUMENT_BLOCK)
     exists = flat < batch * (count + 2)
     row, index = tl.minimum(flat // (count + 2), batch - 1), flat % (count + 2)
@@ -48,22 +52,32 @@ def _read_documents(table: tl.tuple, start: tl.tensor) -> tuple:
         (key_begin <= key_end) & (key_end <= key_tokens) & ((index > 0) | (key_begin == 0)),
         "packattn: cu_seqlens_k (or else cu_seqlens) must start at 0, not decrease, and not pass the number of tokens",
     )
+    if parents is not None:
+        is_segment = flat < count
+        is_root = tl.load(parents + flat, is_segment, 0) < 0
+        begins = tl.associative_scan(tl.where(is_root, query_begin, tree_begin).to(tl.int32), 0, _larger)
+        tree_begin = tl.max(begins)
+        query_begin, key_begin = tl.where(is_segment, begins, query_begin), tl.where(is_segment, begins, key_begin)
+        exists &= tl.load(parents + flat + 1, flat + 1 < count, -1) < 0
     size = tl.where(exists, tl.maximum(query_end - query_begin, key_end - key_begin), 0).to(tl.int32)
     size_class = class_of(size)
     if irregular is not None:
         size_class = tl.where(tl.load(irregular + row * count + index, index < count, False), 0, size_class)
-    return (query_begin, query_end, key_begin, key_end, row), tl.cdiv(size, SLOT_TOKENS), size_class
+    if parents is not None:
+        size_class = tl.where(is_segment & ~is_root, 0, size_class)
+    return (query_begin, query_end, key_begin, key_end, row), tl.cdiv(size, SLOT_TOKENS), size_class, tree_begin
 
 
 @triton.jit
-def _list_slots(table: tl.tuple, documents: tl.tensor, slots: tl.tensor, own_class: tl.tensor) -> None:
+def list_slots(table: tl.tuple, documents: tl.tensor, slots: tl.tensor, own_class: tl.tensor) -> None:
     # The first pass checks every offset, so nothing is written from bad ones.
-    taken = tl.zeros([], tl.int32)
+    taken, tree_begin = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for start in range(0, documents, DOCUMENT_BLOCK):
-        _, counts, classes = _read_documents(table, start)
+        _, counts, classes, tree_begin = _read_documents(table, start, tree_begin)
         taken += tl.sum(tl.where(classes < own_class, counts, 0))
+    tree_begin = tl.zeros([], tl.int32)
     for start in range(0, documents, DOCUMENT_BLOCK):
-        words, counts, classes = _read_documents(table, start)
+        words, counts, classes, tree_begin = _read_documents(table, start, tree_begin)
         counts = tl.where(classes == own_class, counts, 0)
         first_slots = taken + tl.cumsum(counts, 0) - counts
         for repeat in range(tl.max(counts)):
@@ -75,6 +89,23 @@ def _list_slots(table: tl.tuple, documents: tl.tensor, slots: tl.tensor, own_cla
             tl.store(record + 7, 0, repeat < counts)
         taken += tl.sum(counts)
     tl.store(slots + own_class, taken)
+
+
+@triton.jit
+def find_documents(offsets: tl.tensor, count: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    """The last offset at or before each position, by a four-way search, whose three loads wait together."""
+    index = tl.zeros_like(positions)
+    stride = count + 1
+    while stride > 1:
+        stride = tl.cdiv(stride, 4)
+        found = index
+        for step in tl.static_range(1, 4):
+            probe = index + step * stride
+            found = tl.where(
+                (probe <= count) & (tl.load(offsets + tl.minimum(probe, count)) <= positions), probe, found
+            )
+        index = found
+    return index
 
 
 @triton.jit
@@ -92,18 +123,7 @@ def _fill_band(
     own_offsets, own_tokens = own
     other_offsets, other_tokens = other
     positions = block * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)
-    # A four-way search for the last offset at or before each position: its three loads wait together.
-    index = tl.zeros([TOKEN_BLOCK], tl.int32)
-    stride = count + 1
-    while stride > 1:
-        stride = tl.cdiv(stride, 4)
-        found = index
-        for step in tl.static_range(1, 4):
-            probe = index + step * stride
-            found = tl.where(
-                (probe <= count) & (tl.load(own_offsets + tl.minimum(probe, count)) <= positions), probe, found
-            )
-        index = found
+    index = find_documents(own_offsets, count, positions)
     index = tl.where(index == count, count + TAIL, index)
     _, own_end = _bounds(own_offsets, index, count, own_tokens, TAIL)
     begin, end = _bounds(other_offsets, index, count, other_tokens, 1 - TAIL)
@@ -131,8 +151,8 @@ def plan_kernel(
     block, query_blocks = program - CLASSES, tl.cdiv(query_tokens, TOKEN_BLOCK)
     query_side, key_side = (query_offsets, query_tokens), (key_offsets, key_tokens)
     if block < 0:
-        table = (query_offsets, key_offsets, irregular, count, batch, query_tokens, key_tokens)
-        _list_slots(table, batch * (count + 2), slots, program)
+        table = (query_offsets, key_offsets, irregular, None, count, batch, query_tokens, key_tokens)
+        list_slots(table, batch * (count + 2), slots, program)
     elif block < query_blocks:
         _fill_band(query_side, key_side, count, left, right, queries, block, 0)
     else:
@@ -152,20 +172,4 @@ def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) ->
         (query_offsets, key_offsets, irregular, queries, keys, slots),
         (query_offsets.shape[-1] - 1, batch, query_tokens, key_tokens, *(window or (0, 0))),
         OPTIONS,
-    )
-
-
-@cached_kernel(triton.jit)
-def reach_kernel(keys: tl.tensor, slots: tl.tensor, key_tokens: tl.int32) -> None:
-    for index in range(tl.program_id(0), slots_over(slots, 0), tl.num_programs(0)):
-        slot = load_slot(slots, index)
-        positions = slot.key_begin + (index - slot.first_slot) * SLOT_TOKENS + tl.arange(0, SLOT_TOKENS)
-        _, ends = load_spans(keys, slot.batch, key_tokens, positions, positions < slot.key_end)
-        tl.store(reach_of(slots, index), tl.max(ends))
-
-
-def write_reach(keys: Tensor, slots: Tensor) -> None:
-    """Tell the kernels which slots of a tree lie in branches that have ended."""
-    reach_kernel.launch(
-        slots.get_device(), None, grid_size(slots, 1), (keys, slots), (keys.shape[1],), OPTIONS | {"num_warps": 1}
     )

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from packattn import _C
 from packattn.core.machine import on_gpu
-from packattn.plan import cpu
 from packattn.plan.format import Documents, Plan
-from packattn.triton_kernels.plan import planner
+from packattn.triton_kernels.plan import planner, trees
 from packattn.triton_kernels.plan.verify import verify as launch_verify
 
 
-def take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+def _take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     """Bring an argument to the GPU without blocking."""
     if tensor.is_cuda:
         return tensor.contiguous()
@@ -22,9 +22,11 @@ def take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
-def take_offsets(name: str, offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
+def _take_offsets(name: str, offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
     """The same for offsets. Those on the CPU are checked here, and those on the GPU by the planner."""
-    return take(name, offsets if offsets.is_cuda else cpu.take_offsets(name, offsets, tokens, offsets.device), device)
+    if offsets.is_cpu:
+        _C.check_offsets(name, offsets, tokens)
+    return _take(name, offsets, device)
 
 
 def plan_offsets(
@@ -37,9 +39,9 @@ def plan_offsets(
 ) -> None:
     """Write the whole plan of one row."""
     device = slots.device
-    query_offsets = key_offsets = take_offsets("cu_seqlens", cu_seqlens, queries.shape[1], device)
+    query_offsets = key_offsets = _take_offsets("cu_seqlens", cu_seqlens, queries.shape[1], device)
     if cu_seqlens_k is not None:
-        key_offsets = take_offsets("cu_seqlens_k", cu_seqlens_k, keys.shape[1], device)
+        key_offsets = _take_offsets("cu_seqlens_k", cu_seqlens_k, keys.shape[1], device)
     with on_gpu(device.index):
         planner.plan(Documents(queries, keys, query_offsets, key_offsets, None), window, slots)
 
@@ -49,9 +51,13 @@ def list_slots(documents: Documents, slots: Tensor) -> None:
         planner.plan(documents, None, slots)
 
 
-def write_reach(plan: Plan) -> None:
-    with on_gpu(plan.slots.get_device()):
-        planner.write_reach(plan.keys, plan.slots)
+def plan_trees(cu_seqlens: Tensor, parents: Tensor, window: int, queries: Tensor, keys: Tensor, slots: Tensor) -> None:
+    device = slots.device
+    offsets = _take_offsets("cu_seqlens", cu_seqlens, keys.shape[1], device)
+    if parents.is_cpu:
+        _C.check_parents(parents)
+    with on_gpu(device.index):
+        trees.plan_trees(offsets, _take("parents", parents, device), window, queries, keys, slots)
 
 
 def verify(plan: Plan) -> None:

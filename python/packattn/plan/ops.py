@@ -10,7 +10,7 @@ from packattn import _C
 from packattn.core import library
 from packattn.core.checks import is_dtensor
 from packattn.plan import checks, intervals, offsets, trees
-from packattn.plan.format import Plan, empty_intervals_plan, empty_plan, window_side
+from packattn.plan.format import Plan, empty_intervals_plan, empty_plan
 from packattn.plan.verify import seal
 
 Parts = tuple[Tensor, Tensor, Tensor]
@@ -82,10 +82,8 @@ def _plan_fake(
     return empty_plan(cu_seqlens.shape[0] - 1, query_tokens, key_tokens, device)
 
 
-def _plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
-    checks.check_tree(cu_seqlens, parents, tokens, window, device)
-    _C.check_storage(("cu_seqlens", "parents"), (cu_seqlens, parents))
-    return seal(*trees.plan_tree(cu_seqlens, parents, tokens, window_side(window), device), "branches")
+def _plan_tree(*arguments: Any) -> Parts:
+    return seal(*trees.plan_tree(*arguments), "branches")
 
 
 def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
