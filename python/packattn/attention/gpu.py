@@ -105,17 +105,20 @@ def _backward(launch: Any, variant: Variant, arguments: Arguments, upstream: Ups
         if grad_lse is not None:
             gradients.delta.sub_(grad_lse)
         return
-    upstream = Upstream(
-        grad_out=readable(grad_out, variant.alignment),
-        grad_lse=None if grad_lse is None else grad_lse.contiguous(),
-        out=readable(out.contiguous(), variant.alignment),
-        lse=lse.contiguous(),
-    )
+    if not _is_upstream_readable(upstream, variant.alignment):
+        upstream = Upstream(
+            grad_out=readable(grad_out, variant.alignment),
+            grad_lse=None if grad_lse is None else grad_lse.contiguous(),
+            out=readable(out.contiguous(), variant.alignment),
+            lse=lse.contiguous(),
+        )
     with machine.on_gpu(out.get_device()):
         launch(_with_readable_inputs(arguments, variant), variant, upstream, gradients)
 
 
 def _with_readable_inputs(arguments: Arguments, variant: Variant) -> Arguments:
+    if _are_readable(variant.alignment, arguments.query, arguments.key, arguments.value):
+        return arguments
     return arguments._replace(
         query=readable(arguments.query, variant.alignment),
         key=readable(arguments.key, variant.alignment),
@@ -125,8 +128,23 @@ def _with_readable_inputs(arguments: Arguments, variant: Variant) -> Arguments:
 
 def readable(tensor: Tensor, alignment: int) -> Tensor:
     """The tensor, or a copy if the kernels cannot read it where it lies."""
+    return tensor if _are_readable(alignment, tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+@_C.Memo
+def _are_readable(alignment: int, *tensors: Tensor) -> bool:
+    return all(_is_readable(tensor, alignment) for tensor in tensors)
+
+
+@_C.Memo
+def _is_upstream_readable(upstream: Upstream, alignment: int) -> bool:
+    dense = all(each is None or each.is_contiguous() for each in (upstream.grad_lse, upstream.out, upstream.lse))
+    return dense and _is_readable(upstream.grad_out, alignment) and _is_readable(upstream.out, alignment)
+
+
+def _is_readable(tensor: Tensor, alignment: int) -> bool:
     batch, token, head = strides(tensor)
     aligned = not tensor.data_ptr() % 16 and not (batch | token | head) % alignment and tensor.stride()[-1] == 1
     # A tensor map counts batch rows in token strides, up to 2^30 of them, and needs a token stride under 2^34 bytes.
     mapped = token < 2**33 and (not batch or (token and not batch % token and len(tensor) * (batch // token) <= 2**29))
-    return tensor if aligned and mapped else tensor.new_empty(tensor.shape).copy_(tensor)
+    return bool(aligned and mapped)
