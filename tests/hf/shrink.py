@@ -38,7 +38,7 @@ REQUIRED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_
 # What the general rule cannot guess. A hybrid gets a layer of each kind.
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 CONV = {"layer_types": ["conv", "full_attention"]}
-INDEXER = dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=8, indexer_budget=8, indexer_compress_ratio=2)
+INDEXER = dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=8, indexer_budget=32, indexer_compress_ratio=2)
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"use_cache": False},

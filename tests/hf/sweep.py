@@ -30,6 +30,7 @@ OUTCOMES = ("wrong", "crashed", "untested", "refused", "exact")
 SAVINGS = ("as given", "unpadded", "shared")
 MARKER = "<!-- tests/hf/sweep.py writes everything below this line. -->"
 CAUSES = {
+    "selects": "It selects keys",
     "would carry": "Its other layers mix tokens",
     "computes attention itself": "It computes attention itself",
     "takes no position_ids": "It takes no `position_ids`",
@@ -66,6 +67,23 @@ def attempt(model, inputs, real, expected):
     return ("exact", "") if error < tiny.EXACT else ("wrong", f"differs by {error:.1e}")
 
 
+@torch.enable_grad()
+def judge_gradients(model, eager, inputs, unpack, sequences):
+    """Of a loss on every logit."""
+
+    def gradients(model, logits):
+        return tiny.gradients(model, (logits * torch.linspace(-1, 2, logits.shape[1])).sum())
+
+    try:
+        # Without a mask, Moshi's eager attention sees later tokens.
+        each = [tiny.alone(eager, [ids], attention_mask=torch.ones_like(ids)[None]) for ids in sequences]
+        expected = gradients(eager, torch.cat(each))
+    except RuntimeError as failure:
+        return "untested", f"No gradient under eager attention either: {failure}"
+    error = tiny.relative_error(gradients(model, torch.cat(unpack(model(**inputs)[0]))), expected)
+    return ("exact", "") if error < tiny.EXACT else ("wrong", f"Its gradients differ by {error:.1e}")
+
+
 def judge_tree(config, auto):
     """Whatever packattn makes of a tree, eager attention must not run it."""
     if auto is transformers.AutoModelForCausalLM and hasattr(config, "is_decoder"):
@@ -77,7 +95,9 @@ def judge_tree(config, auto):
     if attempt(eager, pack.inputs, pack.unpack, expected)[0] in ("exact", "wrong"):
         return "wrong", "Eager attention takes the tree"
     try:
-        return attempt(tiny.build(config, "packattn", auto), pack.inputs, pack.unpack, expected)
+        model = tiny.build(config, "packattn", auto)
+        outcome = attempt(model, pack.inputs, pack.unpack, expected)
+        return judge_gradients(model, eager, pack.inputs, pack.unpack, sequences) if outcome[0] == "exact" else outcome
     except Exception as failure:
         return describe(failure)
 
@@ -165,7 +185,8 @@ def judge_packattn(model_type, auto):
     segments = tiny.pack(documents, return_seq_idx=True)["seq_idx"] + 1
     others.append(run_packed("position_ids", *tiny.OFFSETS, attention_mask=segments))
     if default[0] == "exact":
-        others.append(judge_loss(model, eager, documents, start))
+        inputs = tiny.without(tiny.pack(documents, position_ids_start=start), "labels")
+        others += [judge_loss(model, eager, documents, start), judge_gradients(model, eager, inputs, list, documents)]
     outcomes = [default, *(outcome for outcome in others if outcome[0] != "refused")]
     packed, reason = min(outcomes, key=lambda outcome: OUTCOMES.index(outcome[0]))
     if packed == "exact" and start:

@@ -231,7 +231,7 @@ def test_adapters(method):
     model, eager = (adapted(each, method) for each in pair("llama"))
     batch = labelled(TWINS)
     assert_exact(gradients(model, model(**batch).loss), gradients(eager, eager(**batch).loss))
-    assert computed(model) == {"LoRA": SHARED, "prompt tuning": APART + 9}.get(method, 33)
+    assert computed(model) == {"LoRA": SHARED, "prompt tuning": APART + 9, "prefix tuning": 0}.get(method, 33)
 
 
 def test_an_adapter_for_each_row():
@@ -310,7 +310,7 @@ def test_batches_that_are_not_packed(models, inputs, reason):
     for _ in range(2):
         assert_exact(model(**TWINS | inputs)[0], eager(**TWINS | inputs)[0])
     saved = packattn.savings(model)
-    assert saved.tokens_given == saved.tokens_computed > 0
+    assert saved.tokens_given == saved.tokens_computed and saved.unpacked
     assert all(reason in each for each in saved.unpacked) and reason in str(saved)
 
 
@@ -363,7 +363,7 @@ def test_savings():
     model.train()(**TWINS)
     model(**TWINS, use_cache=True)
     assert str(packattn.savings(model, reset=True)).splitlines() == [
-        f"99 tokens given, {SHARED + APART + 33} computed",
+        f"66 tokens given, {SHARED + APART} computed",
         "not packed in 1 of the batches: the call passes a cache or asks for one",
         "not shared in 1 of the batches: each row needs its own dropout or noise, in Dropout",
     ]

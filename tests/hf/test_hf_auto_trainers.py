@@ -66,10 +66,11 @@ def watch(model):
     def count(backbone, args, inputs):
         ids, mask = inputs["input_ids"] if "input_ids" in inputs else args[0], inputs["attention_mask"]
         rows = [row[real != 0].tolist() for row, real in zip(ids, mask[:, -ids.shape[1] :], strict=True)]
-        is_cached = inputs.get("use_cache")
+        if inputs.get("use_cache"):
+            return
         counts["given"] += ids.numel()
         distinct = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
-        counts["distinct"] += ids.numel() if is_cached else len(distinct)
+        counts["distinct"] += len(distinct)
 
     backbone = next(each for each in model.modules() if type(each).__name__ == "LlamaModel")
     backbone.register_forward_pre_hook(count, with_kwargs=True)
@@ -185,6 +186,18 @@ def test_the_layers_are_one_graph_for_every_length(way, backend):
             graphs = len(backend.graphs)
     assert layer_graphs(backend) == [2] and len(backend.graphs) == graphs
     assert not packattn.savings(model).unpacked
+
+
+def test_a_routers_loss_and_hidden_states_compile_from_the_first_call(backend):
+    config = tiny_config("mixtral", layers=1, output_router_logits=True)
+    model, eager = build(config, "packattn_auto").train(), build(config, "eager")
+    model.set_experts_implementation("batched_mm")
+    model.gradient_checkpointing_enable()
+    packattn.compile(model, backend=backend)
+    for documents in (SEQUENCES, DOCUMENTS):
+        batch = labelled(padded(documents)) | {"output_hidden_states": True}
+        assert_exact(gradients(model, model(**batch).loss), gradients(eager, eager(**batch).loss))
+    assert layer_graphs(backend) == [1]
 
 
 def test_a_whole_graph_around_the_packing_says_that_it_cannot_pack(backend):

@@ -245,13 +245,3 @@ def test_inductor_is_exact_and_keeps_the_refusals():
     assert_exact(gradients(model, compiled(**batch).loss), gradients(eager, loss_alone(eager, DOCUMENTS)))
     with pytest.raises(RuntimeError, match="packattn: cu_seq_lens_k must equal"):
         compiled(**batch | {"cu_seq_lens_k": batch["cu_seq_lens_k"].flip(0)})
-
-
-def test_a_compiled_hybrid_refuses_packing():
-    model, eager = pair("lfm2")
-    compiled, _ = compile_whole(model)
-    whole = pack([torch.cat(DOCUMENTS)]) | {"use_cache": False}
-    with torch.no_grad():
-        assert_exact(compiled(**whole).logits, eager(**whole).logits)
-        with pytest.raises(RuntimeError, match="packattn: lfm2 has conv layers"):
-            compiled(**pack(DOCUMENTS), use_cache=False)

@@ -48,8 +48,8 @@ def test_check_model_finds_a_dependence_on_the_row():
 
 
 def test_check_model_passes_on_a_refusal():
-    with pytest.raises(ValueError, match="lfm2 has conv layers"):
-        packattn.check_model(pair("lfm2")[0])
+    with pytest.raises(ValueError, match="jamba has linear_attention layers"):
+        packattn.check_model(pair("jamba")[0])
     with pytest.raises(ValueError, match="lengths"):
         packattn.check_model(pair("llama")[0], [5])
 

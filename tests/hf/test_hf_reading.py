@@ -137,6 +137,9 @@ def test_no_document_predicts_the_next_ones_first_token(marks, mode):
     model, eager = pair("llama", layers=1)
     expected = loss_alone(eager, DOCUMENTS)
     assert_exact(mode(model)(IDS, labels=IDS, **marks).loss, expected)
+    # As Trainer counts the labels, and as they are once the documents are apart.
+    for items in (torch.tensor(38), torch.tensor(35), 35):
+        assert_exact(model(IDS, labels=IDS, num_items_in_batch=items, **marks).loss, expected)
     shifted = torch.nn.functional.pad(IDS, (-1, 1), value=-100)
     assert_exact(model(IDS, labels=IDS, shift_labels=shifted, **marks).loss, expected)
 

@@ -20,7 +20,7 @@ def refused(pattern):
     return pytest.raises(ValueError, match=f"^packattn: .*{pattern}")
 
 
-@pytest.mark.parametrize("name", ["bamba", "lfm2", "minimax", "qwen3_next", "recurrent_gemma"])
+@pytest.mark.parametrize("name", ["jamba", "minimax", "recurrent_gemma"])
 def test_hybrids_refuse_packing_however_it_is_marked(name):
     model, eager = pair(name)
     batch = pack(DOCUMENTS, return_flash_attn_kwargs=True, return_seq_idx=True)

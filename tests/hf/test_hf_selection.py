@@ -207,6 +207,16 @@ def test_a_subclass_that_marks_the_documents_itself(cls, mode):
     assert_exact(mode(model)(IDS)[0][0], alone(eager, DOCUMENTS))
 
 
+@pytest.mark.parametrize("mark", ["position_ids", "seq_idx"])
+def test_marks_that_a_subclass_makes_where_no_mask_can_see_them_are_refused(mark, mode):
+    class Hidden(transformers.BertModel):
+        def forward(self, input_ids):
+            return transformers.BertModel.forward(self, input_ids, **{mark: PACKED[mark]})
+
+    with mode.refused("documents that its model's inputs do not mark"):
+        mode(subclassed(Hidden, "bert")[0])(IDS)
+
+
 def test_a_subclass_that_runs_other_tokens_of_the_same_shape():
     class Twice(LlamaModel):
         def forward(self, input_ids, position_ids, other):

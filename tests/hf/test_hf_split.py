@@ -184,7 +184,7 @@ def test_models_that_a_split_would_make_wrong_are_refused_even_on_one_document()
     types = {"token_type_ids": torch.ones_like(batch["input_ids"])}
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     for message, model, inputs in (
-        ("cannot be split .* has conv layers", pair("lfm2")[0], {}),
+        ("cannot be split .* has convolution or recurrent layers", pair("lfm2")[0], {}),
         ("cannot be split .* one result a row", pair("llama", AutoModelForSequenceClassification)[0], {}),
         ("cannot be split .* rotary", pair("llama", rope_parameters=rope, max_position_embeddings=30)[0], {}),
         ("auxiliary loss", pair("mixtral")[0], {"output_router_logits": True}),

@@ -169,7 +169,7 @@ def test_models_that_cannot_select_packattn_refuse(name):
 @pytest.mark.parametrize(
     ("name", "auto", "cause"),
     [
-        ("lfm2", AutoModelForCausalLM, "conv layers"),
+        ("jamba", AutoModelForCausalLM, "linear_attention layers"),
         ("recurrent_gemma", AutoModelForCausalLM, "recurrent"),
         ("marian", AutoModelForCausalLM, "takes no position_ids"),
         ("llama4_text", AutoModelForCausalLM, "attention_chunk_size"),

@@ -82,6 +82,7 @@ def attention_forward(
             mask = mask.to(query.device)
         if mask.plan is None:
             mask = mask.planned(None)
+        _check_unread_marks(module, query, mask, keywords)
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             query = _restart_temperature(module, query, mask)
         if mask.plan is not None and mask.spans.dense is None and position_bias is None:
@@ -105,6 +106,21 @@ def _check_keywords(module: torch.nn.Module, output_attentions: bool | None, key
                 "know what it means. If it is an input of yours, leave it out or mark the documents with position_ids "
                 'too. Otherwise use attn_implementation="eager"'
             )
+
+
+def _check_unread_marks(module: Any, query: Tensor, mask: PackattnMask, keywords: dict[str, Any]) -> None:
+    marks = {name: keywords[name] for name in mask.layout.unread if keywords.get(name) is not None}
+    if len(marks) == 0 or mask.layout.cross:
+        return
+    batch = read_batch(marks, (query.shape[0], query.shape[2]), query.device)
+    if batch.starts is not None:
+        real, spans = mask.real_tokens(), mask.spans
+        starts = batch.starts if real is None else batch.starts & real & real.roll(1, 1)
+        refuse(
+            starts & (spans.first < spans.own),
+            f"{type(module).__name__} is told of documents that its model's inputs do not mark. Give the marks to the "
+            "model itself, or from a subclass to super().forward",
+        )
 
 
 def _attend_to_all(

@@ -25,10 +25,11 @@ from packattn.hf.documents import (
     token_index,
     visible,
 )
-from packattn.hf.placeholder import Form, PlaceholderMask
+from packattn.hf.placeholder import Form, Placeholder, PlaceholderMask
 
 # The marks that do nothing else. The other two are the positions and the mask.
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
+CACHES = ("cache", "past_key_values", "cache_params")
 MARKS = ("attention_mask", "position_ids", *BOUNDARIES)
 
 
@@ -123,7 +124,7 @@ def read_batch(inputs: Mapping[str, Any], shape: tuple[int, int], device: torch.
 
     readings = _read_boundaries(inputs, real, shape, device)
     has_boundaries = len(readings) > 0
-    if inputs.get("seq_idx") is not None and (numbers := readings[0].key) is not None:
+    if inputs.get("seq_idx") is not None and has_boundaries and (numbers := readings[0].key) is not None:
         needs_empty_cache = _join(_either, needs_empty_cache, numbers != 0)
     if positions is not None and shape[1] > 1:
         readings += _read_positions(positions.to(device), real, shape, first)
@@ -146,7 +147,10 @@ def each_mask(mask: Any) -> list[Any]:
 
 
 def given_cache(inputs: Mapping[str, Any]) -> Any:
-    return inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
+    for name in CACHES:
+        if inputs.get(name) is not None:
+            return inputs[name]
+    return None
 
 
 def holds_segments(mask: Tensor) -> Tensor:
@@ -215,7 +219,10 @@ def _read_segments(ids: Tensor, real: Tensor | None) -> Reading:
 def _read_boundaries(
     inputs: Mapping[str, Any], real: Tensor | None, shape: tuple[int, int], device: torch.device
 ) -> list[Reading]:
-    offsets, key_offsets, numbers = [_tensor(name, inputs.get(name), device) for name in BOUNDARIES]
+    given = [None if isinstance(inputs.get(name), Placeholder) else inputs.get(name) for name in BOUNDARIES]
+    offsets, key_offsets, numbers = [
+        _tensor(name, value, device) for name, value in zip(BOUNDARIES, given, strict=True)
+    ]
     readings = []
     if numbers is not None:
         if numbers.dim() > 2 or numbers.shape[-1:] != shape[1:] or numbers.shape[:-1] not in ((), (1,), shape[:1]):

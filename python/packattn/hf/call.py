@@ -18,11 +18,12 @@ from packattn.compat.dynamo import allow_side_effects_under_checkpoint, never_a_
 from packattn.compat.torch import hide_from_dynamo
 from packattn.compat.transformers import backend
 from packattn.hf import AUTO, NAMES, completion, limits, split_attention
-from packattn.hf.batch import MARKS, Batch, each_mask, given_cache, holds_segments, read_batch
+from packattn.hf.batch import BOUNDARIES, MARKS, Batch, each_mask, given_cache, holds_segments, read_batch
 from packattn.hf.compiling import compiled_backbones
 from packattn.hf.documents import refuse
 from packattn.hf.mask import PackattnMask, read_mask, read_tree
-from packattn.hf.placeholder import PlaceholderMask
+from packattn.hf.placeholder import PlaceholderMask, UnfilledCache
+from packattn.hf.route import Route, check_followed
 from packattn.hf.split import SplitMask
 from packattn.hf.traits import Traits, chosen_backend, first_position, has_parts
 from packattn.hf.tree_mask import TreeMask
@@ -52,6 +53,12 @@ class Call:
         """Whether a refusal may wait for the GPU, so that it raises an ordinary error."""
         self.compiled: Callable[..., Any] | None = None
         """What `packattn.compile` has made of this forward."""
+        self.route: Route | None = None
+        """For a hybrid model, if its layers are to run on packattn's operators."""
+        self.skips_selection = False
+        """For a model that selects keys, whether every query is known to select all."""
+        self.owes_cache = False
+        """Whether packattn has turned off the cache that the model would have returned."""
         # The rest serve `packattn_auto`.
         self.packed_by_auto = False
         self.planned = False
@@ -60,6 +67,15 @@ class Call:
         """Whether its savings have been recorded."""
         self.hooks: list[RemovableHandle] = []
         """They are removed when the call ends."""
+
+    def asks_for_cache(self) -> bool:
+        """An outer model of transformers' own turns the default into `use_cache=True`, so ask what it was given."""
+        return given_cache(self.inputs) is not None or bool(self.outermost().inputs.get("use_cache"))
+
+    def fills_cache_by_default(self) -> bool:
+        config = self.model.config
+        wanted = self.inputs.get("use_cache") is not False and getattr(config, "use_cache", False)
+        return wanted and getattr(config, "is_decoder", True) and not completion.is_checkpointing(self.model)
 
     def chain(self) -> list["Call"]:
         """This call, and each around it on the same tokens, outwards."""
@@ -124,8 +140,13 @@ class Call:
                 self.applied, self.planned = self.batch.starts, True
             if self.packed_by_auto and mask.spans.dense is not None:
                 raise ValueError("packattn: its mask has an overlay, which would take T x T memory for the whole row")
-            return mask if mask.plan is not None else mask.planned(self.batch)
+            return mask if mask.plan is not None else mask.planned(self.batch, self._unread_marks(self.batch))
         return mask
+
+    def _unread_marks(self, batch: Batch) -> tuple[str, ...]:
+        """A subclass that calls its base class's `forward` by name may give it positions that no wrapper has seen."""
+        is_bypassed = self.model.packattn_has_shipped_forward and not self.traits.shipped
+        return (*(() if batch.has_boundaries else BOUNDARIES), *(("position_ids",) if is_bypassed else ()))
 
     @never_a_graph_of_its_own
     def run(self, forward: Callable[..., Any]) -> Any:
@@ -169,11 +190,6 @@ def prepare_trace(model: Any) -> None:
         allow_side_effects_under_checkpoint()
 
 
-def asks_for_cache(call: Call) -> bool:
-    """An outer model of transformers' own turns the default into `use_cache=True`, so ask what it was given."""
-    return given_cache(call.inputs) is not None or bool(call.outermost().inputs.get("use_cache"))
-
-
 def find_tokens(inputs: dict[str, Any]) -> Tensor | None:
     """`[B, T]` ids or `[B, T, width]` embeddings, if a model was given either."""
     ids, embeddings = inputs.get("input_ids"), inputs.get("inputs_embeds")
@@ -200,8 +216,10 @@ def begin(model: PreTrainedModel, traits: Traits, args: tuple[Any, ...], kwargs:
         return call
     call.read()
     completion.complete(call)
+    if isinstance(cache := given_cache(call.inputs), UnfilledCache):
+        raise ValueError(cache.refusal)
     is_innermost = traits.shipped or not model.packattn_has_shipped_forward
-    if not torch.compiler.is_compiling() and is_innermost and not asks_for_cache(call):
+    if not torch.compiler.is_compiling() and is_innermost and not call.asks_for_cache():
         call.compiled = compiled_backbones.get(model)
     assert call.batch is not None
     if call.batch.form == "split":
@@ -217,7 +235,20 @@ def begin(model: PreTrainedModel, traits: Traits, args: tuple[Any, ...], kwargs:
 def _check_backbone(call: Call) -> None:
     assert call.batch is not None
     call.checked = True
-    limits.check_backbone(call.model, call.inputs, call.traits, call.batch, call.may_wait)
+    limits.check_backbone(call.model, call.inputs, call.traits, call.batch, call.may_wait, call.route is not None)
+
+
+def check_layers(call: Call) -> None:
+    """After a forward of a hybrid model. One with no attention has asked for no mask."""
+    if call.route is not None and call.batch is not None:
+        check_followed(call.model, call.route)
+        if "position_ids" not in call.traits.declared:
+            call.applied, call.planned = call.batch.starts, True
+
+
+def skips_selection(config: Any) -> bool:
+    call = running()
+    return call is not None and call.model.config is config and call.skips_selection
 
 
 @hide_from_dynamo
@@ -226,6 +257,7 @@ def end(call: Call, output: Any) -> Any:
     batch = call.batch
     if batch is None:
         return output
+    check_layers(call)
     if batch.starts is not None:
         limits.check_applied(call.model, batch.starts, call.applied)
         if not call.checked:

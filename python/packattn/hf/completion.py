@@ -1,6 +1,6 @@
 """Completes a call's inputs, so that the model's own code sees a 0/1 mask, right positions and right labels."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -9,10 +9,13 @@ from transformers.utils import ModelOutput
 
 from packattn.hf import limits, pictures, split_attention
 from packattn.hf.attention import IGNORED, PASSING_THROUGH
-from packattn.hf.batch import BOUNDARIES, Batch, given_cache
-from packattn.hf.documents import IGNORED_LABEL, refuse
+from packattn.hf.batch import BOUNDARIES, CACHES, Batch, given_cache
+from packattn.hf.documents import IGNORED_LABEL, recount, refuse
+from packattn.hf.placeholder import UnfilledCache
+from packattn.hf.route import is_hybrid, plan_route, takes_route
+from packattn.hf.selected_keys import check_budget, selects_keys
 from packattn.hf.split import SplitMask
-from packattn.hf.traits import default_positions, has_parts, rope_parameters, shifts_labels
+from packattn.hf.traits import default_positions, has_parts, is_backbone, rope_parameters, shifts_labels
 from packattn.hf.tree_mask import AdmittedTree, TreeMask
 
 if TYPE_CHECKING:
@@ -47,14 +50,43 @@ def complete(call: "Call") -> None:
         inputs["attention_mask"] = call.batch.mask
     if batch.is_dense():
         call.applied = batch.starts
+    if call.traits.shipped and is_backbone(call.model):
+        _route_layers(call, batch)
     # Under checkpointing transformers would turn the cache off too, but with a warning that breaks the graph.
     no_cache = batch.form != "rows" or is_checkpointing(call.model)
     if no_cache and inputs.get("use_cache") is None and "use_cache" in call.traits.declared:
         inputs["use_cache"] = False
 
 
+def _route_layers(call: "Call", batch: Batch) -> None:
+    """Put a hybrid's layers on packattn's operators, and skip a selection of keys. Neither can fill a cache."""
+    assert call.tokens is not None
+    config = call.model.config
+    if is_hybrid(config) and takes_route(call, batch):
+        call.route = call.inputs["seq_idx"] = plan_route(batch, call.tokens.device)
+    if selects_keys(config):
+        if call.asks_for_cache() or batch.form == "split" or batch.is_dense():
+            raise ValueError(
+                f"packattn: {config.model_type} selects keys, which packattn cannot do with a cache, a 4-D mask or a "
+                'split batch. Use attn_implementation="sdpa" for this call'
+            )
+        check_budget(config, batch, call.tokens.device, call.may_wait)
+        call.skips_selection = True
+    if call.route is not None or call.skips_selection:
+        call.owes_cache = batch.form == "rows" and call.fills_cache_by_default()
+        call.inputs["use_cache"] = False
+
+
+def with_unfilled_cache(output: Any) -> Any:
+    names = [name for name in CACHES if name in getattr(type(output), "__dataclass_fields__", ())]
+    return type(output)(**{**output, names[0]: UnfilledCache()}) if len(names) > 0 else output
+
+
 def is_checkpointing(model: PreTrainedModel) -> bool:
-    return getattr(model, "gradient_checkpointing", False) and model.training
+    """Some backbones leave the setting to their layers."""
+    layers = getattr(model, "layers", None)
+    holder = layers[0] if isinstance(layers, torch.nn.ModuleList) and len(layers) > 0 else model
+    return model.training and any(getattr(each, "gradient_checkpointing", False) for each in (model, holder))
 
 
 def _admit_tree(call: "Call", batch: Batch, tree: TreeMask) -> Batch:
@@ -119,9 +151,10 @@ def _complete_labels(call: "Call", batch: Batch) -> None:
     if batch.starts is None or call.traits.one_result_a_row:
         return
     shifts = call.traits.predicts_next_token and shifts_labels(call.model.config)
+    before = _count_labels(call, batch, shifts)
     for name in ("labels", "shift_labels"):
         labels = call.inputs.get(name)
-        if not isinstance(labels, Tensor) or labels.shape != batch.shape or labels.is_floating_point():
+        if not _are_of_tokens(labels, batch):
             continue
         if name == "shift_labels":
             call.inputs[name] = batch.shifted(labels, already=True)
@@ -129,12 +162,30 @@ def _complete_labels(call: "Call", batch: Batch) -> None:
             call.inputs[name] = torch.cat([labels[:, :1], batch.shifted(labels)[:, :-1]], 1)
         elif batch.attending is not None:
             call.inputs[name] = labels.masked_fill(~batch.attending.to(labels.device), IGNORED_LABEL)
+    if before is not None:
+        after = _count_labels(call, batch, shifts)
+        call.inputs["num_items_in_batch"] = recount(call.inputs["num_items_in_batch"], before, after)
+
+
+def _are_of_tokens(labels: Any, batch: Batch) -> TypeGuard[Tensor]:
+    return isinstance(labels, Tensor) and labels.shape == batch.shape and not labels.is_floating_point()
+
+
+def _count_labels(call: "Call", batch: Batch, shifts: bool) -> Any:
+    """As `Trainer` counts them for `num_items_in_batch`, if it has given that."""
+    name = "labels" if call.inputs.get("shift_labels") is None else "shift_labels"
+    labels = call.inputs.get(name)
+    if not isinstance(call.inputs.get("num_items_in_batch"), Tensor) or not _are_of_tokens(labels, batch):
+        return None
+    return ((labels[:, 1:] if shifts and name == "labels" else labels) != IGNORED_LABEL).sum()
 
 
 def finish(call: "Call", output: Any) -> Any:
     """Keep what a model returns for a packed row from being taken for one document's."""
     batch = call.batch
     assert batch is not None
+    if call.owes_cache:
+        return with_unfilled_cache(output)
     if batch.form != "rows" or batch.shape[1] == 1:
         return output
     values = output.values() if isinstance(output, ModelOutput) else output if isinstance(output, tuple) else ()

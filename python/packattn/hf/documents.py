@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from packattn.compat.torch import assert_async, is_plain_tensor
 
 IGNORED_LABEL = -100
+UNPACK = "Pad the batch instead, with one sequence a row"
 
 
 def refuse(condition: Tensor, message: str, wait: bool = False) -> None:
@@ -87,6 +88,12 @@ def count_within(starts: Tensor, counted: Tensor) -> Tensor:
     """How many counted tokens of its own document come before each counted token. The others get 0."""
     before = counted.cumsum(1) - counted.long()
     return (before - before.gather(1, document_begins(starts))) * counted
+
+
+def recount(items: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """`Trainer`'s count of a step's labels, less the share that this batch has lost. A smaller count never had it."""
+    items = items.to(before.device)
+    return items - (items >= before) * (before - after) * items / before.clamp(min=1)
 
 
 def same_document(starts: Tensor) -> Tensor:

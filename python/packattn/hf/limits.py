@@ -9,11 +9,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from packattn.compat.transformers import calls_a_backend
 from packattn.hf.batch import BOUNDARIES, Batch, given_cache
-from packattn.hf.documents import refuse
+from packattn.hf.documents import UNPACK, refuse
+from packattn.hf.route import is_hybrid
+from packattn.hf.selected_keys import selects_keys
 from packattn.hf.traits import Traits, first_position, rope_limits, shipped_classes
 from packattn.hf.tree_mask import TreeMask
 
-UNPACK = "Pad the batch instead, with one sequence a row"
 ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 # These mix tokens outside attention, and their `layer_types` do not show it.
 HIDDEN_HYBRIDS = ("blt", "recurrent_gemma")
@@ -53,6 +54,12 @@ def why_layers_mix(config: PreTrainedConfig) -> str | None:
     return None
 
 
+def why_never_packed(config: PreTrainedConfig) -> str | None:
+    """As `why_layers_mix`, but for the layers that packattn has operators for."""
+    is_served = is_hybrid(config) or (selects_keys(config) and not getattr(config, "ple_layer_ids", None))
+    return None if is_served else why_layers_mix(config)
+
+
 def why_adapter_counts_rows(model: Any) -> str | None:
     """Why an adapter of PEFT's on this model takes a row for one text, if one does."""
     for config in getattr(model, "peft_config", {}).values():
@@ -66,7 +73,7 @@ def why_adapter_counts_rows(model: Any) -> str | None:
 
 def check_model(model: Any, traits: Traits, starts: Tensor, wait: bool) -> None:
     """The refusals of every model that packed tokens pass through."""
-    for reason in (why_adapter_counts_rows(model), why_layers_mix(model.config)):
+    for reason in (why_adapter_counts_rows(model), why_never_packed(model.config)):
         if reason:
             refuse(starts, f"{reason}. {UNPACK}", wait)
     if traits.one_result_a_row:
@@ -86,13 +93,23 @@ def check_rope(config: PreTrainedConfig, batch: Batch, wait: bool) -> None:
         )
 
 
-def check_backbone(model: PreTrainedModel, inputs: Mapping[str, Any], traits: Traits, batch: Batch, wait: bool) -> None:
+def check_backbone(
+    model: PreTrainedModel, inputs: Mapping[str, Any], traits: Traits, batch: Batch, wait: bool, routed: bool = False
+) -> None:
     """The refusals of the innermost model, which embeds the tokens and their positions."""
     name, config, starts, positions = type(model).__name__, model.config, batch.starts, batch.positions
     assert starts is not None
     positions = None if positions is None else positions.to(starts.device)
     check_rope(config, batch, wait)
-    if "position_ids" not in traits.declared and not hasattr(config, "relative_attention_num_buckets"):
+    if is_hybrid(config) and not routed:
+        refuse(
+            starts,
+            f"{config.model_type} has convolution or recurrent layers, which would carry one packed document into the "
+            "next. They can be packed by position_ids, with the model's own forward and no cache or 4-D mask",
+            wait,
+        )
+    needs_none = routed or hasattr(config, "relative_attention_num_buckets")
+    if "position_ids" not in traits.declared and not needs_none:
         message = f"{name} takes no position_ids, so it cannot restart them for each packed document. {UNPACK}"
         refuse(starts, message, wait)
     elif positions is None and "position_ids" in traits.declared and not batch.is_dense():

@@ -21,10 +21,10 @@ def pick_log_probs(logits: Tensor, rows: Tensor, slots: Tensor, tokens: Tensor, 
     return picked - take_rows(lse, slots)
 
 
-def take_rows(tensor: Tensor, index: Tensor) -> Tensor:
-    """`tensor[index]`, with a gradient that is summed in a fixed order on every device."""
+def take_rows(tensor: Tensor, index: Tensor, constant: int | None = None) -> Tensor:
+    """`tensor[index]`, with a gradient that is summed in a fixed order on every device. Row `constant` gets none."""
     table = tensor.reshape(tensor.shape[0], tensor.shape[1:].numel())
-    return torch.nn.functional.embedding(index, table).view(index.shape[0], *tensor.shape[1:])
+    return torch.nn.functional.embedding(index, table, constant).view(index.shape[0], *tensor.shape[1:])
 
 
 class _PickAndSum(torch.autograd.Function):

@@ -11,8 +11,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from packattn.api import plan_intervals, plan_tree
 from packattn.hf.batch import Batch, text_positions
-from packattn.hf.documents import document_begins, document_ends, refuse, same_document
-from packattn.hf.limits import UNPACK
+from packattn.hf.documents import UNPACK, document_begins, document_ends, refuse, same_document
 from packattn.hf.placeholder import Form, PlaceholderMask
 from packattn.hf.traits import has_cross_attention
 from packattn.hf.tree_mask import TreeMask
@@ -45,6 +44,10 @@ class Layout(NamedTuple):
     cross: bool = False
     """Whether the keys come from another sequence than the queries."""
     chunk: int | None = None
+    selects: bool = False
+    """Whether the model selects keys, as DeepSeek-V3.2 does."""
+    unread: tuple[str, ...] = ()
+    """Marks that the model was not given. If a layer gets one, the model has made it where packattn did not see."""
     tree: bool = False
     """Whether the plan is a tree's. The spans then only hold each token's position, as `own - begin`."""
     group: Any = None
@@ -77,6 +80,8 @@ class PackattnMask(PlaceholderMask):
     def __getitem__(self, index: Any) -> "PackattnMask":
         """Only `mask[:, :, -n:, :]`, with which Gemma 4 drops the queries whose logits are not needed."""
         whole = slice(None)
+        if self.layout.selects and index == (whole, 0, whole, whole):
+            return self  # On its way to an indexer, which hands it back.
         if not isinstance(index, tuple) or len(index) != 4 or not all(isinstance(part, slice) for part in index):
             self._refuse()
         rows = index[2]
@@ -97,9 +102,16 @@ class PackattnMask(PlaceholderMask):
         )
         return PackattnMask(spans, self.layout).planned(None)
 
-    def planned(self, batch: Batch | None) -> "PackattnMask":
+    def is_floating_point(self) -> bool:
+        """With `&`, how qwen4 on transformers 5.17 joins its mask to its selection of keys, which is the mask again."""
+        return False if self.layout.selects else self._refuse()
+
+    def __and__(self, other: Any) -> "PackattnMask":  # type: ignore[override]
+        return self if other is self else self._refuse()
+
+    def planned(self, batch: Batch | None, unread: tuple[str, ...] = ()) -> "PackattnMask":
         """This mask cut into the batch's documents, and planned."""
-        spans, layout = self.spans, self.layout
+        spans, layout = self.spans, self.layout._replace(unread=unread)
         first, last, until, own, begin, cached, dense = spans
         starts = None if batch is None or batch.starts is None or layout.cross else batch.starts.to(own.device)
         if batch is not None and cached is not None:
@@ -136,7 +148,7 @@ class PackattnMask(PlaceholderMask):
         refuse(differs, f"this model's mask is not plainly causal, so it cannot take a tree. {UNPACK}")
         plan = plan_tree(tree.cu_seqlens, tree.parents, tokens, earlier, own.device)
         spans = Spans(first, last, None, own, own - tree.positions.to(own.device))
-        return PackattnMask(spans, Layout(tokens, tree=True), plan)
+        return PackattnMask(spans, Layout(tokens, selects=self.layout.selects, tree=True), plan)
 
     def to_dense(self) -> Tensor:
         self._check_not_a_tree()
@@ -229,7 +241,8 @@ def read_mask(
         begin = begin + (seen == 0).sum(1, keepdim=True)
         if has_cache:
             cached = pad(seen, (1, 0))[:, own[:1] + kv_offset]
-    layout = Layout(kv_length, kv_offset, cross, local_size if chunked else None)
+    selects = hasattr(config, "index_topk") or hasattr(config, "indexer_budget")
+    layout = Layout(kv_length, kv_offset, cross, local_size if chunked else None, selects)
     return PackattnMask(Spans(first, last, until, own, begin, cached, dense), layout)
 
 

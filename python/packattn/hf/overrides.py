@@ -1,5 +1,6 @@
 """The methods other than `forward` that a wrapped model has of its own. Each takes the model, then the original."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from packattn.compat import transformers as compat
 from packattn.compat.torch import forget_compiled_call
-from packattn.hf import AUTO, call, compiling, limits, pictures
+from packattn.hf import AUTO, call, compiling, hybrid, limits, pictures, route, selected_keys
 from packattn.hf.batch import BOUNDARIES, read_batch
 from packattn.hf.documents import refuse
-from packattn.hf.traits import chosen_backend, first_position, is_backbone
+from packattn.hf.traits import chosen_backend, first_position, is_backbone, shipped_classes
 
 Forward = Callable[..., Any]
 
@@ -66,6 +67,23 @@ def _get_rope_index(model: Any, get_rope_index: Forward, /, *args: Any, **kwargs
     return pictures.rope_index(own, get_rope_index, *args, **kwargs)
 
 
+def _post_init(model: Any, post_init: Forward, /, *args: Any, **kwargs: Any) -> None:
+    post_init(*args, **kwargs)
+    prepare_layers(model)
+
+
+def prepare_layers(model: Any) -> None:
+    """Once a backbone has its layers: let those that mix tokens outside attention, or select keys, find packattn."""
+    if not is_backbone(model) or not (shipped := shipped_classes(type(model))):
+        return
+    module = sys.modules[shipped[0].__module__]
+    if route.is_hybrid(model.config):
+        hybrid.reroute(module)
+        model.packattn_mixers = route.count_mixers(model)
+    if selected_keys.selects_keys(model.config):
+        selected_keys.install(model, module, call.skips_selection)
+
+
 def _compile(model: Any, compile: Forward, /, *args: Any, **kwargs: Any) -> None:
     backend = None if args or not any(map(is_backbone, model.modules())) else chosen_backend(model.config)
     if backend == AUTO or (backend and _is_trls(vars(model).get("forward"))):
@@ -111,4 +129,5 @@ OVERRIDES = {
     "generate": _generate,
     "get_rope_index": _get_rope_index,
     "init_continuous_batching": _init_continuous_batching,
+    "post_init": _post_init,
 }

@@ -27,6 +27,16 @@ class Placeholder:
         self._refuse()
 
 
+class UnfilledCache(Placeholder):
+    """What a call returns in place of the cache that its model fills by default."""
+
+    refusal = (
+        "packattn: the batch that this cache is of ran packed, and did not fill it. "
+        "Pass use_cache=True to the call that should fill it"
+    )
+    __len__ = __iter__ = Placeholder._refuse
+
+
 class PlaceholderMask(Placeholder):
     """An `attention_mask` of packattn's own."""
 

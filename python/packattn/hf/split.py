@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from packattn.distributed.ulysses import Group, process_group, split_tokens
 from packattn.hf.batch import Batch
-from packattn.hf.documents import IGNORED_LABEL, count_within
+from packattn.hf.documents import IGNORED_LABEL, count_within, recount
 from packattn.hf.helpers import pad_rows, read_inputs, token_dim
 from packattn.hf.placeholder import Form, PlaceholderMask
 from packattn.hf.tree_mask import TreeMask
@@ -74,6 +74,10 @@ def split_batch(batch: Mapping[str, Any], group: Group = None, pad_token_id: int
             name = "labels" if batch.get("shift_labels") is None else "shift_labels"
             if batch[name].shape == (rows, tokens):
                 given["shift_labels"] = read.shifted(batch[name], already=name == "shift_labels")
+                if isinstance(items := batch.get("num_items_in_batch"), Tensor):
+                    before = batch[name][:, int(name == "labels") :]
+                    counts = ((labels != IGNORED_LABEL).sum() for labels in (before, given["shift_labels"]))
+                    given["num_items_in_batch"] = recount(items, *counts)
         whole = pad_rows(given, read, length, pad_token_id)
         parts: Any = read.real, read.attending, read.starts
         real, attending, starts = (pad(part, (0, length - tokens)) for part in parts)

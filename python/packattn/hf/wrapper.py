@@ -55,6 +55,8 @@ def wrap(model: Any) -> None:
     if not issubclass(cls, Wrapped):
         model.__class__ = _subclass(cls, cls.forward)
     compat.replace_gradient_hooks(model, overrides.require_gradient)
+    if isinstance(model, PreTrainedModel):
+        overrides.prepare_layers(model)
     if "forward" in vars(model):
         model.forward = vars(model)["forward"]
 

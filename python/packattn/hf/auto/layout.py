@@ -24,7 +24,6 @@ class Layout(NamedTuple):
     starts: Tensor | None
     """`[1, N]`: where the documents start, unless they form a tree."""
     tree: AdmittedTree | None
-    has_masked_tokens: bool
 
     def gather(self, tensor: Tensor) -> Tensor:
         """`[B, T, ...]` becomes `[1, N, ...]`."""
@@ -33,7 +32,7 @@ class Layout(NamedTuple):
     def spread(self, rows: Tensor) -> Tensor:
         """`[N, ...]` becomes `[B * T, ...]`, with zeros for the tokens that were left out."""
         table = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
-        return take_rows(table, self.places.to(rows.device))
+        return take_rows(table, self.places.to(rows.device), constant=len(rows))
 
 
 class Survey(NamedTuple):
@@ -82,4 +81,4 @@ def lay_out(found: Survey, share: bool, device: torch.device) -> Layout:
         index, size, sources = torch.arange(len(kept), device="cpu"), len(kept), kept
         starts, tree = send(((position == 0) & (index > 0))[None]), None
     places = kept.new_full((found.kept.numel(),), size).index_copy_(0, kept, index)
-    return Layout(shape, send(sources), send(places), starts, tree, bool((found.kept & ~found.real).any()))
+    return Layout(shape, send(sources), send(places), starts, tree)

@@ -11,7 +11,8 @@ from torch import Tensor
 from packattn.compat.torch import pre_hook_keywords
 from packattn.hf import limits
 from packattn.hf.batch import BOUNDARIES
-from packattn.hf.call import Call, asks_for_cache
+from packattn.hf.call import Call
+from packattn.hf.route import is_hybrid
 from packattn.hf.traits import rope_limits, shipped_classes
 
 # A backbone's inputs that are `[B, T, ...]`.
@@ -46,7 +47,7 @@ class Layers(NamedTuple):
 def why_not_packed(call: Call) -> str | None:
     model, batch, inputs = call.model, call.batch, call.inputs
     assert batch is not None
-    if asks_for_cache(call):
+    if call.asks_for_cache():
         return "the call passes a cache or asks for one"
     if batch.form != "rows":
         return f"it is a {batch.form} already"
@@ -56,7 +57,7 @@ def why_not_packed(call: Call) -> str | None:
         return "its mask is not of its tokens"
     if batch.positions is not None and batch.positions.shape[-1] != batch.shape[1]:
         return "its positions are not of its tokens"
-    if "position_ids" not in call.traits.declared:
+    if "position_ids" not in call.traits.declared and not is_hybrid(model.config):
         return f"{type(model).__name__} takes no position_ids"
     for option in ("token_dropout", "use_bidirectional_attention"):
         if getattr(model.config, option, None) is True:
@@ -66,7 +67,7 @@ def why_not_packed(call: Call) -> str | None:
         if not known and isinstance(inputs.get(name), Tensor):
             return f"packattn cannot pack its {name}"
     for each in call.enclosing():
-        if reason := _why_adapter_needs_rows(each.model) or limits.why_layers_mix(each.model.config):
+        if reason := _why_adapter_needs_rows(each.model) or limits.why_never_packed(each.model.config):
             return reason.partition(", which")[0]
     return None
 
@@ -81,9 +82,11 @@ def _why_adapter_needs_rows(model: Any) -> str | None:
 def walk(model: Any) -> Layers:
     """Modules come and go, and their dropout is switched, so this runs for each batch."""
     obstacle, random, directions = None, None, set()
+    hybrid = is_hybrid(model.config)
     for module in model.modules():
         own: dict[str, Any] = vars(module)
-        if not _is_known(module.__class__) and "in_features" not in own:
+        is_routed = hybrid and isinstance(module, torch.nn.Conv1d)
+        if not _is_known(module.__class__) and not is_routed and "in_features" not in own:
             obstacle = f"packattn cannot tell whether its {type(module).__name__} mixes tokens"
         elif "adapter_names" in pre_hook_keywords(module):
             obstacle = "its rows have adapters of their own"
@@ -142,6 +145,8 @@ def why_not_shared(call: Call, layers: Layers) -> str | None:
 
 def window(config: Any) -> int | None:
     """The least distance at which a layer stops seeing a token. Masked tokens count towards it."""
+    if is_hybrid(config):
+        return 1
     layers = config.per_layer_config if config.is_heterogeneous else [config]
     names = ("sliding_window", "attention_chunk_size", "floor_scale")
     sizes = [getattr(layer, name, None) for layer in layers for name in names]

@@ -12,26 +12,42 @@ from packattn.hf.mask import Layout as MaskLayout
 from packattn.hf.mask import PackattnMask, Spans
 
 
-def intervals(mask: PackattnMask, real: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each query's first key and the end of its keys, and whether some kept query's keys are not all those between."""
-    first, last, dense = mask.spans.first, mask.spans.last, mask.spans.dense
-    if dense is None:
-        return first, last, real.new_zeros(())
-    seen = dense[:, 0].expand(*real.shape, -1).byte()
-    first, last = seen.argmax(2), seen.shape[2] - seen.flip(2).argmax(2)
-    before = pad(real.cumsum(1), (1, 0))
-    return first, last, ((seen.sum(2) != before.gather(1, last) - before.gather(1, first)) & kept).any()
+class OuterMasks:
+    """If they are plainly causal the backbone can build them again. Otherwise their intervals move with the tokens."""
+
+    def __init__(self, masks: Any, real: Tensor, kept: Tensor) -> None:
+        self.by_type = masks if isinstance(masks, dict) else {None: masks}
+        self.real, self.kept = real, kept
+        self.intervals = {name: _ends(mask) for name, mask in self.by_type.items() if isinstance(mask, PackattnMask)}
+        """For each layer type, each query's first key and the end of its keys."""
+
+    def has_gaps(self) -> Tensor:
+        """Whether some query misses a real key within its interval."""
+        before, gaps = pad(self.real.cumsum(1), (1, 0)), torch.zeros_like(self.kept)
+        for name, (first, last) in self.intervals.items():
+            if (dense := self.by_type[name].spans.dense) is not None:
+                gaps = gaps | (dense[:, 0].sum(2) != before.gather(1, last) - before.gather(1, first))
+        return (gaps & self.kept).any()
+
+    def sees_ahead(self) -> Tensor:
+        ends = torch.stack([last for _, last in self.intervals.values()])
+        return ((ends > token_index(ends) + 1) & self.kept).any()
+
+    def unpadded(self, layout: Layout) -> Any:
+        """The masks for the kept tokens, which lie in one row in their order."""
+        rows, tokens = self.kept.shape
+        size, before = len(layout.sources), pad(self.kept.flatten().cumsum(0), (1, 0))
+        row_begins = torch.arange(rows, device=before.device)[:, None] * tokens
+        masks: dict[Any, PackattnMask | None] = dict.fromkeys(self.by_type)
+        for name, interval in self.intervals.items():
+            first, last = (before[layout.gather(end.clamp(0, tokens) + row_begins)] for end in interval)
+            spans = Spans(first, last, layout.gather(self.real) * size, token_index(first), first.new_zeros(1, 1))
+            masks[name] = PackattnMask(spans, MaskLayout(size)).planned(None)
+        return masks.get(None, masks)
 
 
-def sees_ahead(last: Tensor, kept: Tensor) -> Tensor:
-    return ((last > token_index(last) + 1) & kept).any()
-
-
-def unpadded(first: Tensor, last: Tensor, real: Tensor, kept: Tensor, layout: Layout) -> Any:
-    """The same intervals among the kept tokens, which lie in one row in their order."""
-    rows, tokens = kept.shape
-    size, before = len(layout.sources), pad(kept.flatten().cumsum(0), (1, 0))
-    row_begins = torch.arange(rows, device=kept.device)[:, None] * tokens
-    first, last = (before[layout.gather(ends.clamp(0, tokens) + row_begins)] for ends in (first, last))
-    spans = Spans(first, last, layout.gather(real) * size, token_index(first), first.new_zeros(1, 1))
-    return PackattnMask(spans, MaskLayout(size)).planned(None)
+def _ends(mask: PackattnMask) -> tuple[Tensor, Tensor]:
+    if mask.spans.dense is None:
+        return mask.spans.first, mask.spans.last
+    seen = mask.spans.dense[:, 0].expand(mask.shape[0], -1, -1).byte()
+    return seen.argmax(2), seen.shape[2] - seen.flip(2).argmax(2)

@@ -1,6 +1,5 @@
 """Gives a backbone's results for one row the shapes that the padded batch would have had."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,23 +11,13 @@ from packattn.hf.auto.layout import Layout
 from packattn.hf.auto.limits import NotPackable
 from packattn.hf.call import Call, running
 from packattn.hf.log_probs import take_rows
-from packattn.hf.placeholder import Placeholder
 
-CACHES = ("cache", "past_key_values")
 # The least share of the tokens that must have been dropped, for a head's work on them to outweigh a copy of the logits.
 WORTH_A_COPY = 1 / 4
 
 
-class UnfilledCache(Placeholder):
-    refusal = (
-        "packattn: packattn_auto packed the batch that this cache is of, and did not fill it. "
-        "Pass use_cache=True to the call that should fill it"
-    )
-    __len__ = __iter__ = Placeholder._refuse
-
-
-def restore(model: Any, output: Any, layout: Layout, owes_cache: bool, unread: Tensor | None) -> Any:
-    """`unread` are the rows whose first token was computed for the pooler alone."""
+def restore(model: Any, output: Any, layout: Layout, for_pooler: Tensor | None) -> Any:
+    """`for_pooler` are the masked tokens that were computed for the pooler alone."""
     fields = {name: value for name, value in output.items() if name != "pooler_output"}
     done: dict[int, Tensor] = {}
 
@@ -43,11 +32,8 @@ def restore(model: Any, output: Any, layout: Layout, owes_cache: bool, unread: T
     if output.get("pooler_output") is not None:
         hidden = fields["last_hidden_state"]
         fields["pooler_output"] = _pooler(model)(hidden)
-        if unread is not None:
-            fields["last_hidden_state"] = hidden.masked_fill(unread[..., None].to(hidden.device), 0)
-    names = [field.name for field in dataclasses.fields(output)]
-    if owes_cache and (name := next((name for name in CACHES if name in names), None)):
-        fields[name] = UnfilledCache()
+        if for_pooler is not None:
+            fields["last_hidden_state"] = hidden.masked_fill(for_pooler[..., None].to(hidden.device), 0)
     return type(output)(**fields)
 
 

@@ -12,7 +12,7 @@ class Savings:
     """Totals over a model's forward passes."""
 
     tokens_given: int = 0
-    """Rows times their length, padding included."""
+    """Rows times their length, padding included. Calls that pass a cache or ask for one are left out."""
     tokens_computed: int = 0
     unpacked: Counter[str] = field(default_factory=Counter)
     """How many batches ran as they were given, by the reason."""

@@ -17,7 +17,17 @@ from packattn.hf.traits import default_positions, shifts_labels
 CHUNK = 2**24
 
 
-def read_by_heads(call: Call, real: Tensor, causal: bool) -> Tensor:
+def to_compute(call: Call, real: Tensor, causal: bool) -> tuple[Tensor, Tensor | None]:
+    """The tokens whose results are needed, and those among them that only the backbone's pooler reads."""
+    assert call.batch is not None
+    kept, for_pooler = _read_by_heads(call, real, causal), None
+    if getattr(call.model, "pooler", None) is not None and not causal:
+        for_pooler = ~kept & (token_index(kept) == 0)
+        kept = kept | for_pooler
+    return _within_windows(kept, call.batch, limits.window(call.model.config)), for_pooler
+
+
+def _read_by_heads(call: Call, real: Tensor, causal: bool) -> Tensor:
     """The real tokens, and the masked ones whose results a head of the model is known to read."""
     batch, needed = call.batch, real
     assert batch is not None
@@ -51,7 +61,7 @@ def _read_for_a_row(model: Any, ids: Tensor | None, real: Tensor, causal: bool) 
     return index == latest(ids.to(real.device) != padding)[:, -1:]
 
 
-def within_windows(needed: Tensor, batch: Batch, window: int | None) -> Tensor:
+def _within_windows(needed: Tensor, batch: Batch, window: int | None) -> Tensor:
     """Keep the holes of a document that is longer than a window, which counts them."""
     if window is None or window >= batch.shape[1]:
         return needed
