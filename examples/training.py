@@ -23,7 +23,7 @@ def make_parser(description: str | None, steps: int, learning_rate: float) -> ar
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     parser.add_argument("--steps", type=positive, default=steps, help="of the optimizer")
     parser.add_argument("--learning-rate", type=float, default=learning_rate, help="of AdamW")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu", help="cuda runs in bf16")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu", help="cuda prefers bf16")
     # On a few CPU cores, Inductor takes longer to compile than the whole default run.
     parser.add_argument("--backend", default="inductor" if gpu else "aot_eager", help="of torch.compile")
     parser.add_argument("--save", type=Path, help="a folder for the trained model")
@@ -59,7 +59,9 @@ class Training:
     def __init__(self, parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         self.tokenizer, self.model = load(parser, args, "packattn")
         self.args, self.steps = args, 0
-        self.autocast = torch.autocast(args.device, torch.bfloat16, enabled=args.device == "cuda")
+        # Inductor cannot compile bf16 for a T4, so that card trains in fp32.
+        bf16 = args.device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.autocast = torch.autocast(args.device, torch.bfloat16, enabled=bf16)
         self.compiled = torch.compile(self.model, fullgraph=True, backend=args.backend)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), args.learning_rate, fused=True)
 

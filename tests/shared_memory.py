@@ -19,7 +19,7 @@ from packattn.triton_kernels.variant import variant_for
 from without_gpu import NoDevice
 
 # sm_89 has the code and the memory of sm_86.
-SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 ROWS = [(element_bytes, size, tf32) for element_bytes, size in TILES for tf32 in {False, element_bytes == 4}]
 
 run, make_llir, needs = triton.JITFunction.run, CUDABackend.make_llir, {}

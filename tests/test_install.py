@@ -182,10 +182,11 @@ with_cuda = pytest.mark.skipif(not hasattr(_C, "cuda_forward"), reason="needs a 
 @with_cuda
 @each_config(["plain", "size256"], every_arch=["plain", "size256"])
 def test_the_cuda_forward_runs_on_this_card(config):
-    """After Hopper, that is the mma.sync kernel from its PTX."""
+    """After Hopper, that is the mma.sync kernel from its PTX. A T4 has none."""
     case = build(config, "cuda", [1, 0, 37, 150])
-    kernel = "wgmma" if torch.cuda.get_device_capability() == (9, 0) else "mma.sync"
-    assert f"forward: CUDA {kernel}" in describe(case.query, case.value)
+    architecture = machine.architecture(case.query.device)
+    kernel = "CUDA wgmma" if architecture == 90 else "CUDA mma.sync" if architecture >= 80 else "portable Triton"
+    assert f"forward: {kernel}" in describe(case.query, case.value)
     assert_accurate(case, Result(*case.forward()))
 
 

@@ -50,8 +50,17 @@ TF32_TILES = TILES | {
 HOPPER_TILES = TILES | {
     (2, 256): TILES[2, 256]._replace(query_gradient=Tiles(128, 32, 8, 2), key_gradient=Tiles(64, 64, 8, 2)),
 }
+# A T4 has 64 KB. Triton does not use its tensor cores, and widens every operand to fp32, so one row serves all dtypes.
+TURING_TILES = {
+    64: TileSet(Tiles(32, 32, 4, 1), Tiles(32, 32, 8, 1), Tiles(32, 32, 8, 1), Tiles(32, 32, 8, 1)),
+    128: TILES[4, 128],
+    256: TileSet(Tiles(16, 16, 8, 1), Tiles(4, 16, 8, 1), Tiles(8, 16, 8, 1), Tiles(16, 8, 8, 1)),
+    512: TileSet(Tiles(4, 8, 8, 1), Tiles(0, 0, 0, 0), Tiles(4, 8, 8, 1), Tiles(8, 4, 8, 1)),
+}
 
 
 def tiles_for(variant: Variant) -> TileSet:
+    if variant.architecture < 80:
+        return TURING_TILES[variant.block]
     table = HOPPER_TILES if variant.architecture == 90 else TF32_TILES if variant.tf32 else TILES
     return table[variant.element_bytes, variant.block]

@@ -51,9 +51,9 @@ def on_gpu(index: int) -> contextlib.AbstractContextManager[Any]:
 def start_gpu(device: torch.device) -> None:
     """Say what a GPU lacks. Call this before anything imports Triton's kernels for it."""
     start_triton()
-    if (found := architecture(device)) < 80:
-        raise RuntimeError(f"packattn needs a GPU of compute capability 8.0 or later, and {device} has {found / 10}")
-    if reason := why_not_cuda(found):
+    if (found := architecture(device)) < 75:
+        raise RuntimeError(f"packattn needs a GPU of compute capability 7.5 or later, and {device} has {found / 10}")
+    if found >= 80 and (reason := why_not_cuda(found)):
         warnings.warn(
             f"packattn: {reason}, so the forward on {device} takes a slower Triton kernel. "
             "docs/install.md says how to build the CUDA kernels",
@@ -94,6 +94,8 @@ def driver_version() -> int:
 
 def why_not_cuda(architecture: int) -> str:
     """Why this build's CUDA kernels cannot run on a GPU, or nothing if they can."""
+    if architecture < 80:
+        return "the GPU is older than Ampere"
     if not hasattr(_C, "cuda_forward"):
         return "this build has no CUDA kernels"
     # Machine code runs on any driver of its major release. Cards after Hopper have none, and the driver compiles PTX.
