@@ -9,7 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import gpusim
 
-HOPPER = torch.cuda.get_device_capability() == (9, 0)
+CAPABILITY = torch.cuda.get_device_capability()
+HOPPER, BLACKWELL = CAPABILITY == (9, 0), CAPABILITY == (10, 0)
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="TMA")
 
 
@@ -32,6 +33,7 @@ def matmul(a, b, c, K, am, ak, bk, bn, cm, BM: tl.constexpr, BN: tl.constexpr, B
     [
         (torch.bfloat16, 128, 128, 64, 8),
         (torch.float16, 64, 32, 32, 4),
+        (torch.float16, 64, 128, 32, 8),
         (torch.bfloat16, 64, 16, 16, 4),
         (torch.bfloat16, 32, 32, 32, 2),
         (torch.float32, 64, 64, 32, 4),
@@ -44,10 +46,28 @@ def test_matmul(dtype, bm, bn, bk, warps, transpose_a, transpose_b):
     with gpusim.launches() as seen:
         kernel = matmul[256 // bm, 256 // bn](a, b, c, 256, *a.stride(), *b.stride(), 256, bm, bn, bk, num_warps=warps)
     assert ("wgmma" in kernel.asm["ptx"]) == (HOPPER and bm >= 64)
+    assert ("tcgen05.mma" in kernel.asm["ptx"]) == (BLACKWELL and bm >= 64)
     torch.testing.assert_close(
         c.cpu(), a.cpu().float() @ b.cpu().float(), atol=0.1 if dtype == torch.float32 else 1e-3, rtol=0
     )
     assert seen[0]["tensor_flops"] == 2 * 256**3
+
+
+@triton.jit
+def chain(a, b, c, out, ROWS: tl.constexpr):
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tall = tl.arange(0, ROWS)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    first = tl.dot(tl.load(a + tall), tl.load(b + square))
+    tl.store(out + tall, tl.dot(first.to(tl.float16), tl.load(c + square)))
+
+
+@pytest.mark.parametrize("rows", [64, 128])
+def test_a_product_as_the_next_one_s_operand(rows):
+    """It stays in registers, or on Blackwell in tensor memory. Small whole numbers make every sum exact."""
+    a, b, c = (torch.randint(-2, 3, (height, 64)).float() for height in (rows, 64, 64))
+    out = torch.empty(rows, 64, device="cuda")
+    chain[(1,)](*(matrix.half().cuda() for matrix in (a, b, c)), out, rows)
+    assert torch.equal(out.cpu(), a @ b @ c)
 
 
 @triton.jit

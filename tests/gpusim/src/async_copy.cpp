@@ -14,18 +14,8 @@ const char* tensor_map_type(int cuda_data_type) {
 
 namespace {
 
-u64 address_of(Warp& w, u32 lane, const Operand& operand) { return w.r[operand.row][lane] + operand.offset; }
 void require_aligned(u64 address, u32 to, const char* what) {
   if (address % to) fault("misaligned: %s 0x%lx is not a multiple of %u", what, address, to);
-}
-
-template <class F>
-Exec per_lane(F f) {
-  return [f](Warp& w, u32 lanes) {
-    EACH_LANE(l, lanes) f(w, l);
-    ++device().progress;
-    return Step::Next;
-  };
 }
 
 Exec small_copy(const Instr& i) {
