@@ -22,7 +22,7 @@ assert len(runtimes) == 1, f"packattn does not share torch's threads: {runtimes}
 example = Path(__file__).parents[1] / "examples/finetune.py"
 options = "--backend aot_eager --tokens 256 --steps 5 --learning-rate 0.01"
 with tempfile.TemporaryDirectory() as folder:
-    command = [sys.executable, example, "--model", save_tiny_model(folder), *options.split()]
+    command = [sys.executable, example, "--model", save_tiny_model(Path(folder)), *options.split()]
     # On a GPU, later releases of transformers would download kernels for the model's other layers.
     output = subprocess.check_output(command, text=True, env=os.environ | {"USE_HUB_KERNELS": "0"})
 print(f"\n{example.name} on {'cuda' if torch.cuda.is_available() else 'cpu'}\n{output}")
