@@ -150,7 +150,8 @@ def test_huge_values_give_each_key_one_share(device, config):
 @pytest.mark.parametrize("score", [-(2**27), 2**17, 2**23, 2**25, 2**29])
 def test_keys_that_tie_where_lse_is_too_coarse_to_count_them(device, config, score, parents=None):
     """Every third query has this score for every key. The rest are ordinary, in the same tiles."""
-    case = build(config, device, [70, 9, 140], scale=0.5, parents=parents)
+    # The CPU takes a document's keys in several chunks only past 512.
+    case = build(config, device, [70, 9, 140 if device == "cuda" else 600], scale=0.5, parents=parents)
     case.query[::3], case.query[..., 0], case.key[..., 0] = 0, 0, 2**15
     query = case.query.clone()
     query[::3, :, 0] = score / 2**14

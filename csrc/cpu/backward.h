@@ -48,6 +48,8 @@ class Backward {
  private:
   // A tile that sees more than kMaxChunkKeys keys takes them this many at a time.
   static constexpr int kChunkKeys = 128;
+  // Past this size, the rounding of a row's lse would show in its weights.
+  static constexpr float kCoarseLse = 128;
 
   struct State {
     Matrix queries, grad_outs, transposed_queries, transposed_grad_outs;
@@ -57,6 +59,8 @@ class Backward {
     alignas(64) float lses[kPanelRows], sinks[kPanelRows], deltas[kPanelRows];
     // For `correct`: each row's sum of P * (dP - delta), and its sum of P times the softcap's derivative.
     alignas(64) float excesses[kPanelRows], masses[kPanelRows];
+    // For a tile of several chunks: what makes each row's weights sum to 1.
+    alignas(64) float norms[kPanelRows];
   };
 
   // A tile of a document that has several. Each adds to the keys' sums in its turn, and the last to run writes them
@@ -115,10 +119,55 @@ class Backward {
   void run_chunks(Deliver deliver) {
     const Chunk& chunk = tile_->chunk;
     tile_->gather(kMaxChunkKeys);
-    if (!chunk.last) tile_->rewind(), tile_->gather(kChunkKeys);
+    if (!chunk.last) find_norms(), tile_->rewind(), tile_->gather(kChunkKeys);
     for (;; tile_->gather(kChunkKeys)) {
       if (run_chunk()) deliver();
       if (chunk.last) return;
+    }
+  }
+
+  // A coarse lse cannot count the keys that tie for the largest score, so such a row sums its weights once more. Every
+  // other row's norm is 1, and a tile that has only those does no more work.
+  void find_norms() {
+    auto is_coarse = [&](const Panel& panel, int row) {
+      return !panel.blind(row) && std::abs(attention_.lse[tile_->statistics(panel)(row)]) > kCoarseLse;
+    };
+    bool any = false;
+    for (int index = 0; index < tile_->panel_count; ++index) {
+      std::fill_n(states_[index].norms, kPanelRows, 1.f);
+      for (int row = 0; row < tile_->panels[index].rows; ++row) any |= is_coarse(tile_->panels[index], row);
+    }
+    if (!any) return;
+
+    alignas(64) float totals[kPanels][kPanelRows] = {};
+    const Chunk& chunk = tile_->chunk;
+    prefetcher_.clear();
+    tile_->rewind();
+    do {
+      tile_->gather(kChunkKeys);
+      pack_left(tile_->list_keys(attention_.key), chunk.count, head_size_, keys_);
+      for (int index = 0; index < tile_->panel_count; ++index) {
+        Panel& panel = tile_->panels[index];
+        State& state = states_[index];
+        if (chunk.first) start(panel, state, false);
+        if (!panel.focus(chunk)) continue;
+        score(panel, state);
+        for (int vector = 0, lane = 0; vector < panel.vectors; ++vector, lane += kLanes) {
+          finish_scores(panel, vector);
+          Floats total{};
+          for (int key = panel.live[vector].begin; key < panel.live[vector].end; ++key)
+            total += exp(load(scores_[key] + lane) - load(state.lses + lane));
+          store(totals[index] + lane, load(totals[index] + lane) + total);
+        }
+      }
+    } while (!chunk.last);
+
+    for (int index = 0; index < tile_->panel_count; ++index) {
+      State& state = states_[index];
+      for (int row = 0; row < tile_->panels[index].rows; ++row) {
+        const float total = totals[index][row] + std::exp(state.sinks[row] - state.lses[row]);
+        if (is_coarse(tile_->panels[index], row) && total > 0) state.norms[row] = 1 / total;
+      }
     }
   }
 
@@ -191,33 +240,44 @@ class Backward {
     }
   }
 
+  // How a thin tile stores a product.
+  static auto transposed_into(const Panel& panel, Matrix to) {
+    return [&panel, to](int key, const Floats* rows) {
+      Floats square[kLanes] = {};
+      std::copy_n(rows, panel.rows, square);
+      transpose(square);
+      for (int i = 0; i < kLanes; ++i) store(to[key + i], square[i]);
+    };
+  }
+
+  // The scores must be the forward's to the bit, or the largest would not cancel against lse. So a thin tile forms them
+  // as decode.h does.
+  void score(const Panel& panel, const State& state) {
+    if (tile_->thin()) return tile_->score_thinly(transposed_into(panel, scores_));
+    multiply_pairs(panel, keys_, state.transposed_queries, head_size_, attention_.scale, scores_, prefetcher_.pending);
+  }
+
+  void finish_scores(const Panel& panel, int vector) {
+    tile_->cap(panel, vector, scores_, &slopes_);
+    tile_->penalise(panel, vector, scores_);
+    tile_->mask(panel, vector, scores_);
+  }
+
   void differentiate(const Panel& panel, State& state, bool whole, bool keys_started) {
-    // Products 1 and 2: S = Q K^T and dP = dO V^T. The scores must be the forward's to the bit, or the largest would
-    // not cancel against lse. So a thin tile forms them as decode.h does.
+    // Product 1: S = Q K^T.
+    score(panel, state);
+    // Product 2: dP = dO V^T.
     if (tile_->thin()) {
-      auto transposed_into = [&](Matrix to) {
-        return [&panel, to](int key, const Floats* rows) {
-          Floats square[kLanes] = {};
-          std::copy_n(rows, panel.rows, square);
-          transpose(square);
-          for (int i = 0; i < kLanes; ++i) store(to[key + i], square[i]);
-        };
-      };
-      tile_->score_thinly(transposed_into(scores_));
       tile_->multiply_thinly(gradients_.out, attention_.value, gradients_.value, value_size_, tile_->boost,
-                             transposed_into(grad_weights_));
+                             transposed_into(panel, grad_weights_));
     } else {
-      multiply_pairs(panel, keys_, state.transposed_queries, head_size_, attention_.scale, scores_,
-                     prefetcher_.pending);
       multiply_pairs(panel, values_, state.transposed_grad_outs, value_size_, tile_->boost, grad_weights_,
                      prefetcher_.pending);
     }
     // P = exp(S - lse), and dS = P * (dP - delta).
     const bool plain = !attention_.seed && attention_.softcap == 0;
     for (int vector = 0; vector < panel.vectors; ++vector) {
-      tile_->cap(panel, vector, scores_, &slopes_);
-      tile_->penalise(panel, vector, scores_);
-      tile_->mask(panel, vector, scores_);
+      finish_scores(panel, vector);
       plain ? weigh<false>(panel, vector, state, whole) : weigh<true>(panel, vector, state, whole);
     }
     // Product 3: dV += P^T dO.
@@ -268,7 +328,8 @@ class Backward {
       return std::pair(excess, mass);
     };
     if (!whole) {
-      const auto [excess, mass] = sweep([=](Floats score) { return exp(score - lse); });
+      const Floats norm = load(state.norms + lane);
+      const auto [excess, mass] = sweep([=](Floats score) { return exp(score - lse) * norm; });
       store(state.excesses + lane, load(state.excesses + lane) + excess);
       return store(state.masses + lane, load(state.masses + lane) + mass);
     }
@@ -309,7 +370,7 @@ class Backward {
   void correct(const Panel& panel, State& state) const {
     for (int row = 0; row < panel.rows; ++row) {
       if (panel.blind(row)) continue;
-      const float sink_weight = std::exp(state.sinks[row] - state.lses[row]);
+      const float sink_weight = std::exp(state.sinks[row] - state.lses[row]) * state.norms[row];
       const float error = state.excesses[row] - sink_weight * state.deltas[row] - grad_lse(panel, row);
       const float factor = error * state.masses[row];
       float* grad_query = state.grad_queries[row];

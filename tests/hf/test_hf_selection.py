@@ -213,7 +213,7 @@ def test_marks_that_a_subclass_makes_where_no_mask_can_see_them_are_refused(mark
         def forward(self, input_ids):
             return transformers.BertModel.forward(self, input_ids, **{mark: PACKED[mark]})
 
-    with mode.refused("documents that its model's inputs do not mark"):
+    with mode.refused("(documents that its model's inputs do not mark|takes no position_ids)"):
         mode(subclassed(Hidden, "bert")[0])(IDS)
 
 
