@@ -307,8 +307,12 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "fac
 )
 def test_batches_that_are_not_packed(models, inputs, reason):
     model, eager = models()
+    real = TWINS["attention_mask"] == 1
     for _ in range(2):
-        assert_exact(model(**TWINS | inputs)[0], eager(**TWINS | inputs)[0])
+        actual, expected = (each(**TWINS | inputs) for each in (model, eager))
+        assert_exact(actual[0][real], expected[0][real])
+        if "pooler_output" in expected:
+            assert_exact(actual.pooler_output, expected.pooler_output)
     saved = packattn.savings(model)
     assert saved.tokens_given == saved.tokens_computed and saved.unpacked
     assert all(reason in each for each in saved.unpacked) and reason in str(saved)

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from packattn.compat import transformers as compat
+from packattn.compat.torch import hide_from_dynamo
 from packattn.hf import NAMES, call, limits, tree_mask
 from packattn.hf.traits import chosen_backend, shipped_classes
 from packattn.hf.wrapper import Wrapped, wrap
@@ -101,6 +102,7 @@ def _guard(model: PreTrainedModel) -> None:
         model.register_forward_pre_hook(_refuse_trees, with_kwargs=True)
 
 
+@hide_from_dynamo
 def _refuse_trees(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not chosen_backend(model.config):
         call.refuse_packattn_masks(*args, *kwargs.values())

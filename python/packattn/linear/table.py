@@ -33,6 +33,11 @@ def _gpu(name: str) -> Callable[[Any], Any]:
     return load
 
 
+def _needs_ampere(signature: Any) -> str:
+    found = machine.architecture(signature.device)
+    return "" if found >= 80 else f"its tiles need compute capability 8.0, and this GPU has {found / 10}"
+
+
 CONVOLUTION = (
     Kernel("C++", lambda _: cpu.convolve, ["cpu"], COMPILED, CONVOLUTION_OPTIONS),
     Kernel("Triton", _gpu("load_convolution"), ["cuda"], COMPILED, CONVOLUTION_OPTIONS),
@@ -40,7 +45,7 @@ CONVOLUTION = (
 )
 RECURRENCE = (
     Kernel("C++", lambda _: cpu.recur, ["cpu"], COMPILED, RECURRENCE_OPTIONS),
-    Kernel("Triton", _gpu("load_recurrence"), ["cuda"], COMPILED, RECURRENCE_OPTIONS),
+    Kernel("Triton", _gpu("load_recurrence"), ["cuda"], COMPILED, RECURRENCE_OPTIONS, _needs_ampere),
     Kernel("PyTorch reference", lambda _: reference.recur, None, DTYPES, RECURRENCE_OPTIONS),
 )
 
