@@ -247,6 +247,16 @@ def test_a_teacher_within_a_packattn_forward_keeps_its_own_packing(mode):
     assert_exact(seen[0][0], alone(teacher, DOCUMENTS))
 
 
+@pytest.mark.parametrize(
+    "marks", [{}, {"position_ids": pack(DOCUMENTS[::-1])["position_ids"]}], ids=["whole", "packed"]
+)
+def test_a_packattn_model_within_a_packattn_forward_keeps_its_own_documents(marks):
+    (model, eager), teacher, seen = pair("llama"), pair("llama")[0], []
+    model.model.norm.register_forward_hook(lambda *_: seen.append(teacher(IDS, **marks).logits))
+    assert_exact(model(IDS, position_ids=POSITIONS).logits[0], alone(eager, DOCUMENTS))
+    assert_exact(seen[0][0], alone(eager, IDS[0].split([6, 21, 1, 11] if marks else 39)))
+
+
 def test_threads_that_share_a_model_keep_their_own_documents():
     (model, eager), both, results = pair("llama"), threading.Barrier(2, timeout=60), {}
     model.model.embed_tokens.register_forward_hook(lambda *_: [both.wait(), None][1])

@@ -108,13 +108,17 @@ class Call:
             self.batch = self.batch.within(self.within.batch)
 
     def _has_tokens_of(self, outer: "Call") -> bool:
-        """transformers' own models hand their tokens on. Another forward may run a model on anything of that shape."""
-        if outer.traits.shipped:
-            return isinstance(self.model.config, outer.config_types())
+        """A forward, or a hook within it, may run a model on anything of the same shape."""
         mask, ids = self.inputs.get("attention_mask"), self.inputs.get("input_ids")
-        if not _is_same(mask, outer.inputs.get("attention_mask")):
-            return False
-        return mask is not None or ids is None or _is_same(ids, outer.inputs.get("input_ids"))
+        has_its_mask = _is_same(mask, outer.inputs.get("attention_mask"))
+        has_other_ids = ids is not None and not _is_same(ids, outer.inputs.get("input_ids"))
+        if not outer.traits.shipped:
+            return has_its_mask and (mask is not None or not has_other_ids)
+        # transformers' own models hand their tokens to their parts, though they may reshape the ids or build the mask.
+        config, outer_config = self.model.config, outer.model.config
+        is_part = config is outer_config or config is outer_config.get_text_config()
+        is_part = is_part or any(child is self.model for child in outer.model.children())
+        return is_part and has_parts(outer.model) and (not has_other_ids or (has_its_mask and mask is not None))
 
     def config_types(self) -> tuple[type, ...]:
         return type(self.model.config), type(self.model.config.get_text_config())
@@ -264,7 +268,7 @@ def end(call: Call, output: Any) -> Any:
             _check_backbone(call)
     outer = call.outer
     if outer is not None and outer.batch is not None and outer.batch.shape == batch.shape and call.applied is not None:
-        outer.applied, outer.checked = call.applied, True
+        outer.applied, outer.checked = outer.applied if outer.planned else call.applied, True
     return completion.finish(call, output)
 
 
