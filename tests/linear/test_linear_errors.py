@@ -53,7 +53,7 @@ def test_a_bad_tensor_is_named(config, name, change):
         (convolution_case, dict(dilation=2**31), "dilation"),
         (convolution_case, dict(activation="relu"), "activation"),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", None) or str(value),
 )
 def test_a_bad_size_or_option_is_named(make, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
