@@ -22,6 +22,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, real or simulated")
     config.addinivalue_line("markers", "hardware: needs a real GPU")
     config.addinivalue_line("markers", "simulated: needs the simulator")
+    config.addinivalue_line("markers", "slow: left out unless -m selects it")
     config.addinivalue_line("markers", "every_arch: the small set of GPU tests to repeat on each architecture")
 
 

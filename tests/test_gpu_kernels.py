@@ -33,6 +33,7 @@ def test_every_kernel_compiles(architecture):
     run_script("without_gpu.py", architecture)
 
 
+@pytest.mark.slow
 def test_every_row_of_the_tables_fits_shared_memory_on_every_card():
     run_script("shared_memory.py")
 

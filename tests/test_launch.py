@@ -43,6 +43,7 @@ def path(monkeypatch, tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_trl_trains_from_a_yaml_file_under_torchrun(tiny_model, tmp_path):
     """The real command: `trl` starts torchrun's agent, and that starts the script."""
     pytest.importorskip("trl")

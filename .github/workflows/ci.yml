@@ -29,7 +29,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - run: .ci/run --full
 
   install:
     if: github.event_name != 'pull_request'

@@ -229,6 +229,7 @@ def test_trl_trains_and_evaluates_compiled_with_lora_and_checkpointing(name, att
 
 @pytest.mark.parametrize("attention", ["packattn", "packattn_auto"])
 @pytest.mark.parametrize("way", ["model.compile first", "model.compile", "torch_compile", "each layer"])
+@pytest.mark.slow
 def test_the_other_ways_to_compile_under_sft(way, attention, options, backend):  # noqa: F811
     settings = {
         "lora": True,

@@ -25,6 +25,7 @@ def bench(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_every_case_is_timed_and_checked_and_a_run_resumes(bench, tmp_path, capsys):
     first = bench("--cases grpo")[1]
     capsys.readouterr()

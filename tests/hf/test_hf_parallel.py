@@ -129,6 +129,7 @@ def test_transformers_tensor_parallelism(model_type):
     assert_exact(*(torch.cat(each.generate(documents[0][None], **options).logits) for each in (model, eager)))
 
 
+@pytest.mark.slow
 def test_the_example_starts_with_torchrun_and_learns(tiny_model, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     options = ["--model", tiny_model, "--device=cpu", "--backend=eager", "--split=2", "--tokens=255", "--steps=6"]

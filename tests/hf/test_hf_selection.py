@@ -148,7 +148,8 @@ def test_a_replaced_forward_keeps_the_results_and_the_refusals(replace, first, m
     for call in (model, model.forward):
         with refused("labels give each token one successor"):
             call(**tree, labels=tree["input_ids"])
-    with mode.refused("has .* layers"):
+    # The wrapper of a partial runs outside the graph, and so raises as it does eagerly.
+    with refused("has .* layers") if replace is replace_with_a_partial else mode.refused("has .* layers"):
         mode(replaced("recurrent_gemma"))(input_ids=IDS, position_ids=POSITIONS, use_cache=False)
 
 
@@ -310,6 +311,13 @@ def test_a_tree_fails_in_a_model_that_ignores_its_mask():
 
 
 # The process
+
+
+def test_a_graph_break_in_a_subclass_that_marks_the_documents_itself():
+    torch.compiler.reset()
+    model, eager = subclassed(OwnPackingPastTheWrapper, "gpt2")
+    model.h[0].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    assert_exact(torch.compile(model, backend="eager")(IDS)[0][0], alone(eager, DOCUMENTS))
 
 
 def test_a_graph_break_under_checkpointing_leaves_dynamo_as_it_was():

@@ -109,7 +109,7 @@ def _check_keywords(module: torch.nn.Module, output_attentions: bool | None, key
 
 
 def _check_unread_marks(module: Any, query: Tensor, mask: PackattnMask, keywords: dict[str, Any]) -> None:
-    marks = {name: keywords[name] for name in mask.layout.unread if keywords.get(name) is not None}
+    marks = {name: keywords[name] for name in mask.unread if keywords.get(name) is not None}
     if len(marks) == 0 or mask.layout.cross:
         return
     batch = read_batch(marks, (query.shape[0], query.shape[2]), query.device)

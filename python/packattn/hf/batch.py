@@ -58,7 +58,13 @@ class Batch(NamedTuple):
 
     def within(self, outer: "Batch") -> "Batch":
         """With what an outer model has read of the same tokens, from marks that it did not hand on."""
-        return self._replace(
+        # After a graph break this result outlives its graph, and Dynamo cannot rebuild one that `_replace` has made.
+        return Batch(
+            self.shape,
+            self.mask,
+            self.positions,
+            self.real,
+            form=self.form,
             attending=_join(torch.logical_and, self.attending, outer.attending),
             starts=_join(torch.logical_or, self.starts, outer.starts),
             needs_empty_cache=_join(_either, self.needs_empty_cache, outer.needs_empty_cache),

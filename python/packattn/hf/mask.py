@@ -46,8 +46,6 @@ class Layout(NamedTuple):
     chunk: int | None = None
     selects: bool = False
     """Whether the model selects keys, as DeepSeek-V3.2 does."""
-    unread: tuple[str, ...] = ()
-    """Marks that the model was not given. If a layer gets one, the model has made it where packattn did not see."""
     tree: bool = False
     """Whether the plan is a tree's. The spans then only hold each token's position, as `own - begin`."""
     group: Any = None
@@ -62,8 +60,10 @@ class PackattnMask(PlaceholderMask):
 
     ndim = 4  # Tells transformers that the mask is prepared.
 
-    def __init__(self, spans: Spans, layout: Layout, plan: Plan | None = None) -> None:
+    def __init__(self, spans: Spans, layout: Layout, plan: Plan | None = None, unread: tuple[str, ...] = ()) -> None:
         self.spans, self.layout, self.plan = spans, layout, plan
+        self.unread = unread
+        """Marks that the model was not given. If a layer gets one, the model made it where packattn did not see."""
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -111,7 +111,7 @@ class PackattnMask(PlaceholderMask):
 
     def planned(self, batch: Batch | None, unread: tuple[str, ...] = ()) -> "PackattnMask":
         """This mask cut into the batch's documents, and planned."""
-        spans, layout = self.spans, self.layout._replace(unread=unread)
+        spans, layout = self.spans, self.layout
         first, last, until, own, begin, cached, dense = spans
         starts = None if batch is None or batch.starts is None or layout.cross else batch.starts.to(own.device)
         if batch is not None and cached is not None:
@@ -130,7 +130,7 @@ class PackattnMask(PlaceholderMask):
         if layout.chunk is not None:
             first = own - (own - begin) % layout.chunk
         spans = Spans(first, last, until, own, begin, cached, dense)
-        return PackattnMask(spans, layout, plan_intervals(first, last, until, layout.key_tokens))
+        return PackattnMask(spans, layout, plan_intervals(first, last, until, layout.key_tokens), unread)
 
     def along(self, tree: TreeMask, window: int | None) -> "PackattnMask":
         """Plan a tree in place of this mask of its whole row, whose `window` counts a token and those before it."""
@@ -169,7 +169,7 @@ class PackattnMask(PlaceholderMask):
         def move(parts: tuple[Any, ...]) -> list[Any]:
             return [part.to(device, non_blocking=non_blocking) if isinstance(part, Tensor) else part for part in parts]
 
-        return PackattnMask(Spans(*move(self.spans)), self.layout, self.plan and Plan(*move(self.plan)))
+        return PackattnMask(Spans(*move(self.spans)), self.layout, self.plan and Plan(*move(self.plan)), self.unread)
 
     def _check_not_a_tree(self) -> None:
         if self.layout.tree:
