@@ -189,6 +189,10 @@ def test_marks_that_are_not_tensors(marks, convert, mode):
     ("marks", "cause"),
     [
         ({"cu_seq_lens_k": PACKED["cu_seq_lens_k"]}, "cu_seq_lens_k must equal"),
+        (
+            {"position_ids": POSITIONS, "attention_mask": (torch.arange(39) != 12)[None]},
+            "may or may not start a document",
+        ),
         ({"cu_seq_lens_q": "0 11 39"}, "cu_seq_lens_q must be a tensor"),
         ({"seq_idx": PACKED["seq_idx"][:, 1:]}, "seq_idx must be"),
         ({"position_ids": POSITIONS[:, 1:]}, "position_ids that restart must be"),

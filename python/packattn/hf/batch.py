@@ -144,6 +144,8 @@ def read_batch(inputs: Mapping[str, Any], shape: tuple[int, int], device: torch.
     if len(readings) == 0:
         return batch
     starts = _any([each.starts for each in readings])
+    if real is not None and positions is not None and not has_boundaries:
+        _refuse_ambiguous_hole(positions.to(device), real, starts, first)
     return batch._replace(starts=starts) if real is None else _place_masked_tokens(batch, starts, readings)
 
 
@@ -298,6 +300,21 @@ def _read_positions(positions: Tensor, real: Tensor | None, shape: tuple[int, in
     starts = starts | (~real & roots & counts_up & (real.cumsum(1) > 0))
     key = torch.where(real | (counts >= first), counts - token_index(counts), -2 * shape[1])
     return [Reading(starts, key, starts & roots)]
+
+
+def _refuse_ambiguous_hole(positions: Tensor, real: Tensor, starts: Tensor, first: int) -> None:
+    """Positions 0, 0, 1 with the middle token masked may be one text with a hole, or two texts."""
+    counts = text_positions(positions)
+    if counts is None or counts.shape[-1:] != real.shape[1:] or counts.shape[:-1] not in ((), (1,), real.shape[:1]):
+        return
+    counts = counts.expand(real.shape)
+    previous, follows = previous_real(counts, real)
+    after_masked_first = (~real & (counts == first)).roll(1, 1)
+    refuse(
+        follows & (previous == first) & (counts == first + 1) & after_masked_first & ~starts,
+        "a masked token repeats the first position just after a text's first token, which may or may not start a "
+        "document. Pass seq_idx too, or give a hole another position",
+    )
 
 
 def _place_masked_tokens(batch: Batch, starts: Tensor, readings: list[Reading]) -> Batch:
