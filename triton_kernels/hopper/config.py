@@ -105,3 +105,10 @@ def configure(variant: Variant) -> Config:
         stages=settings.stages,
         registers=settings.registers,
     )
+
+
+def scratch_fits(variant: Variant) -> bool:
+    """Whether, in self-attention, the partial `dq` by tile is within the memory bound. For tiny heads it is not."""
+    config = configure(variant)
+    scratch = 4 * variant.heads * config.panels * TILE.value * (1 + config.tokens / config.keys)
+    return scratch <= 2 * 2 * (variant.heads + variant.key_heads) * (variant.head_size + variant.value_size)

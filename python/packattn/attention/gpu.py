@@ -47,7 +47,7 @@ def why_not_gluon_backward(signature: Signature) -> str:
         return "the GPU is not Hopper"
     if not is_tested_triton():
         return f"Gluon is untested on Triton {triton.__version__}"
-    from packattn.triton_kernels.hopper.launch import scratch_fits
+    from packattn.triton_kernels.hopper.config import scratch_fits
 
     return _why_not_tuned(variant) or ("" if scratch_fits(variant) else "its scratch would outweigh heads this small")
 
