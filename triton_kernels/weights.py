@@ -126,23 +126,49 @@ def finish_delta(
 
 
 @triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
-    """MurmurHash3's 32-bit finaliser."""
+def _start_mix(bits: tl.tensor) -> tl.tensor:
     bits = bits.to(tl.uint32)
-    bits = (bits ^ bits >> 16) * 0x85EBCA6B
+    return bits ^ bits >> 16
+
+
+@triton.jit
+def _finish_mix(bits: tl.tensor) -> tl.tensor:
+    bits *= 0x85EBCA6B
     bits = (bits ^ bits >> 13) * 0xC2B2AE35
     return bits ^ bits >> 16
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    return _finish_mix(_start_mix(bits))
+
+
+@triton.jit
+def query_bits(seed: tl.tensor, batch: tl.tensor, heads: tl.tensor, tokens: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """A query's part of dropout's hash. The last mix's first step distributes over xor, so each part takes it here."""
+    return _start_mix(_mix(_mix(seed + batch * V.heads + heads) + tokens.to(tl.uint32)))
+
+
+@triton.jit
+def key_bits(seed: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return _start_mix(_mix((seed >> 32) + tokens))
+
+
+@triton.jit
+def survives(by_query: tl.tensor, by_key: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Whether dropout keeps a weight. The two parts broadcast, and `threshold` is `floor(dropout_p * 2^24)`."""
+    return _finish_mix(by_query ^ by_key) >= tl.cast(threshold, tl.uint32) << 8
 
 
 @triton.jit
 def survivors(inputs: Inputs, queries: Rows, keys: Rows, V: tl.constexpr, BY_KEY: tl.constexpr) -> tl.tensor:
     """Which weights dropout keeps, as queries against keys, or as keys against queries."""
     if V.dropout:
+        QUERY_AXIS: tl.constexpr = 1 if BY_KEY else 0
         seed = tl.load(inputs.seed)
-        by_query = _mix(_mix(seed + queries.batch * V.heads + queries.heads) + queries.tokens.to(tl.uint32))
-        by_key = _mix((seed >> 32) + keys.tokens)
-        bits = by_key[:, None] ^ by_query[None, :] if BY_KEY else by_query[:, None] ^ by_key[None, :]
-        return (_mix(bits) >> 8).to(tl.int32) >= inputs.dropout_threshold
+        by_query = tl.expand_dims(query_bits(seed, queries.batch, queries.heads, queries.tokens, V), 1 - QUERY_AXIS)
+        return survives(by_query, tl.expand_dims(key_bits(seed, keys.tokens), QUERY_AXIS), inputs.dropout_threshold)
     else:
         return True
 
