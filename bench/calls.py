@@ -18,10 +18,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 import packattn
 import report
 from checking import TOLERANCES, random_inputs
-from measure import PASSES, SAMPLE_SECONDS, sample
 from packattn import packing
 from peers import Attend, ours, sdpa_loop
 from run import positive
+from timing import PASSES, SAMPLE_SECONDS, sample
 from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, sized
 
 SHAPES = STANDARD_SHAPES["cpu"]
@@ -279,8 +279,7 @@ def main(arguments: list[str]) -> None:
 
     torch.manual_seed(0)
     machine = report.environment("cpu")
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    sections = [f"# Calls on {machine['hardware']}\n\n{machine['date']}; {versions}.\n"]
+    sections = [f"# Calls on {machine['hardware']}\n\n{report.heading(machine)}\n"]
     print(sections[0])
     for name in args.groups:
         rows = [race(pair, args.rounds) for pair in GROUPS[name]() if args.only in pair.name]

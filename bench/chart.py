@@ -1,5 +1,6 @@
 """The chart: one panel a shape, with each contender's speed as a multiple of the fastest peer's."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,42 @@ from ratios import OURS, Result, fastest_peer, grouped, timed
 COLORS = {
     OURS: "#d1495b",
     "flash-2": "#9ecae1",
+    "flash-attn": "#6baed6",
     "flash-3": "#4292c6",
     "flash-4": "#08519c",
+    "varlen-attn": "#7fcdbb",
     "cudnn": "#5aa469",
     "flex": "#edae49",
+    "flex, tuned": "#b5651d",
     "sdpa-loop": "#555555",
     "sdpa-padded": "#999999",
     "sdpa-mask": "#cccccc",
     "eager-loop": "#8d6a9f",
+    "transformers": "#555555",
+    "fla": "#4292c6",
+    "flash-qla": "#08519c",
+    "causal-conv1d": "#5aa469",
 }
 
 
+def bar_times(result: Result) -> dict[str, float]:
+    """Each bar's median time. One bar stands for the fastest of FlexAttention's other settings."""
+    medians: dict[str, float] = {}
+    for name, entry in timed(result).items():
+        label = "flex, tuned" if name.startswith("flex-") else name
+        medians[label] = min(entry["both"]["median"], medians.get(label, math.inf))
+    return medians
+
+
 def draw_panel(axes: Axes, results: list[Result]) -> None:
-    names = [name for name in COLORS if any(name in timed(result) for result in results)]
+    names = [name for name in COLORS if any(name in bar_times(result) for result in results)]
     width = 0.84 / max(len(names), 4)
     for place, result in enumerate(results):
-        medians = {name: entry["both"]["median"] for name, entry in timed(result).items()}
         if (peer := fastest_peer(result, "both")) is None:
             continue
-        for name, median in medians.items():
-            x, speed = place + (names.index(name) - (len(names) - 1) / 2) * width, medians[peer] / median
+        for name, median in bar_times(result).items():
+            x = place + (names.index(name) - (len(names) - 1) / 2) * width
+            speed = timed(result)[peer]["both"]["median"] / median
             bars = axes.bar(x, speed, width, color=COLORS[name], label=name)
             if name == OURS:
                 box = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}

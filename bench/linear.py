@@ -15,9 +15,10 @@ from torch.nn.functional import logsigmoid, normalize
 
 import packattn
 from checking import Inputs, check_results
-from measure import Suite, both
-from peers import Attend, import_peer, require, require_tensor_cores
+from measure import Suite
+from peers.common import Attend, import_peer, require, require_tensor_cores
 from ratios import OURS
+from timing import both
 from workloads import Case, Shape
 
 CONVOLUTION_WIDTH = 4

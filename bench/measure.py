@@ -3,7 +3,6 @@
 import itertools
 import math
 import statistics
-import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,15 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from activations import recorded_inputs
 from checking import Inputs, check_results, expected_results, random_inputs
 from peers import CONTENDERS, Attend, Skip
 from ratios import OURS
+from timing import PASSES, SAMPLE_SECONDS, both, both_by_backward, peak_memory, sample, synchronize, wall_time
 from workloads import Case
 
 # More than the cache of either device. Inputs rotate through twice this, in at most MAX_INPUT_SETS.
 CACHE_BYTES = 64 * 2**20
 MAX_INPUT_SETS = 16
-SAMPLE_SECONDS = 0.02
 QUICK_SETUP_SECONDS = 1
 # A peer this many times slower than the fastest one keeps its first sample.
 FAR_BEHIND = 4
@@ -40,62 +40,6 @@ class Suite(NamedTuple):
 ATTENTION = Suite(CONTENDERS, random_inputs, expected_results, check_results)
 
 
-def forward(attend: Attend, inputs: Inputs) -> list[Tensor]:
-    return [attend(*inputs.leaves)]
-
-
-def both(attend: Attend, inputs: Inputs) -> list[Tensor]:
-    out = attend(*inputs.leaves)
-    return [out.detach(), *torch.autograd.grad(out, inputs.leaves, inputs.grad)]
-
-
-PASSES = {"forward": forward, "both": both}
-
-
-def synchronize(device: str) -> None:
-    torch.get_device_module(device).synchronize()
-
-
-def wall_time(device: str, call: Callable[[], Any]) -> tuple[Any, float]:
-    synchronize(device)
-    start = time.perf_counter()
-    result = call()
-    synchronize(device)
-    return result, time.perf_counter() - start
-
-
-def sample(device: str, call: Callable[[], Any], calls: int) -> float:
-    """Seconds a call, over calls made back to back."""
-
-    def repeat() -> None:
-        for _ in range(calls):
-            call()
-
-    if device == "cpu":
-        return wall_time(device, repeat)[1] / calls
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # An untimed call fills the queue, so that the host's time shows only where the GPU has to wait for it.
-    call()
-    start.record()
-    repeat()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / calls
-
-
-def peak_memory(device: str, call: Callable[[], Any]) -> int:
-    """The most bytes that torch's allocator holds for the call, results included."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        call()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-
-
 def describe(error: BaseException) -> str:
     """One short line. Compilers put the cause last, and others put it first."""
     text = " ".join(str(error).split())
@@ -110,7 +54,9 @@ class Contest:
         announce(None)
         torch.manual_seed(0)
         sets = min(MAX_INPUT_SETS, 1 + math.ceil(2 * CACHE_BYTES / case.least_bytes()["forward"]))
-        self.inputs = [suite.random_inputs(case.shape) for _ in range(sets)]
+        real = case.shape.real_activations
+        self.inputs = [recorded_inputs(case) if real else suite.random_inputs(case.shape) for _ in range(sets)]
+        self.passes = PASSES | {"both": both_by_backward if case.shape.backward_loop else both}
         self.rotation = itertools.cycle(self.inputs)
         # No two contenders drop the same weights, so they are checked without dropout.
         self.checked_case = replace(case, shape=replace(case.shape, dropout=0.0))
@@ -141,7 +87,7 @@ class Contest:
         if setup < QUICK_SETUP_SECONDS:
             # Again, without what only a first use costs.
             attend, setup = wall_time(self.device, prepare)
-        call = partial(both, attend, inputs)
+        call = partial(self.passes["both"], attend, inputs)
         results, first_seconds = wall_time(self.device, call)
         if self.case.shape.dropout:
             results = both(self.suite.contenders[name](self.checked_case, inputs), inputs)
@@ -149,12 +95,14 @@ class Contest:
         del results
         peak = peak_memory(self.device, call)
         self.entries[name] = {"error": error, "peak_bytes": peak, "setup": setup, "first_call": first_seconds}
+        if hasattr(attend, "kernels"):
+            self.entries[name]["kernels"] = attend.kernels()
         self.functions[name] = attend
         for step in PASSES:
             self.samples[name, step] = [self.sample(name, step, 1)]
 
     def sample(self, name: str, step: str, calls: int) -> float:
-        run, attend = PASSES[step], self.functions[name]
+        run, attend = self.passes[step], self.functions[name]
         return sample(self.device, lambda: run(attend, next(self.rotation)), calls)
 
     def race(self, step: str, rounds: int) -> None:
@@ -178,7 +126,7 @@ def measure(
 ) -> dict[str, Any]:
     """The case and each contender's entry, as they are saved. Times are in seconds."""
     # A model hands its backward to autograd's thread once a step, and not once for each attention.
-    with torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(case.shape.backward_loop):
         contest = Contest(case, announce, suite)
         for name in names:
             with contest.turn(name):
@@ -197,6 +145,7 @@ def measure(
         "documents": len(case.lengths),
         "longest": max(case.lengths),
         "target": case.target,
+        "mean_target": case.mean_target,
         "flops": case.flops(),
         "h100_floor": case.h100_floor() if case.shape.device == "cuda" else None,
         "contenders": contest.entries,

@@ -24,9 +24,10 @@ from tqdm import tqdm
 import packattn
 import report
 import trainers
-from measure import describe, peak_memory, wall_time
+from measure import describe
 from packattn.hf.log_probs import pick_log_probs
 from ratios import OURS
+from timing import peak_memory, wall_time
 from workloads import LAYERS, SMOLLM2, WORKLOADS, draw_lengths
 
 IMPLEMENTATIONS = {"padded-sdpa": "sdpa", "packed-sdpa": "sdpa", "flex": "flex_attention"}
@@ -202,7 +203,8 @@ def markdown(result: dict[str, Any]) -> str:
         for entry in result["entries"]
         if "failed" in entry
     ]
-    return "\n".join([title.format(data, **result), "", report.table(rows), "", *failures]).rstrip() + "\n"
+    parts = [title.format(data, **result), report.heading(result), report.table(rows), "\n".join(failures)]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def choose_workload(args: argparse.Namespace) -> None:

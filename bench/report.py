@@ -1,12 +1,12 @@
 """Turns results into Markdown, JSON and a chart. `python bench/report.py RESULTS.json` redraws saved results."""
 
+import argparse
 import datetime
 import importlib.metadata
 import json
 import os
 import platform
 import re
-import sys
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -17,9 +17,13 @@ import torch
 from tabulate import tabulate
 
 from chart import draw
+from provenance import describe_source, source
 from ratios import OURS, Result, fastest_peer, grouped, speedup, timed
 
-PACKAGES = ("packattn", "triton", "nvidia-cudnn-frontend", "flash-attn-3", "flash-attn-4")
+PACKAGES = (
+    *("packattn", "triton", "nvidia-cudnn-frontend", "flash-attn", "flash-attn-3", "flash-attn-4"),
+    *("fla-core", "flash-qla", "causal-conv1d"),
+)
 NOISY_SPREAD = 0.1
 
 
@@ -40,7 +44,14 @@ def environment(device: str) -> dict[str, Any]:
         hardware = torch.cuda.get_device_name()
         if os.environ.get("GPUSIM"):
             hardware = "a simulated GPU, whose times mean nothing"
-    return {"hardware": hardware, "host": processor(), "date": datetime.date.today().isoformat(), "versions": versions}
+    date = datetime.date.today().isoformat()
+    return {"hardware": hardware, "host": processor(), "date": date, "versions": versions, "source": source(device)}
+
+
+def heading(run: dict[str, Any]) -> str:
+    """When a run was made, of which code, and with what."""
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    return f"{run['date']}; {describe_source(run)}; {versions}."
 
 
 def digits(value: float) -> str:
@@ -112,7 +123,8 @@ def mean_speedup(results: list[Result], step: str) -> float | None:
 def summary(results: list[Result]) -> str:
     rows = [summary_row(result) for result in results]
     if len(results) > 1:
-        mean, target = mean_speedup(results, "both"), geometric_mean(result["target"] for result in results)
+        mean, targets = mean_speedup(results, "both"), [result["target"] for result in results]
+        target = results[0].get("mean_target") or (geometric_mean(targets) if all(targets) else None)
         means = {"speed-up": times(mean), "fwd speed-up": times(mean_speedup(results, "forward"))}
         rows.append({"workload": "geometric mean", "target": verdict(mean, target), **means})
     typical = median([spread(entry["both"]) for result in results for entry in timed(result).values()] or [0])
@@ -140,24 +152,57 @@ def absences(results: list[Result]) -> str:
     return "\n".join(lines)
 
 
+def kernels(results: list[Result]) -> str:
+    """What each contender that has a choice chose, and where."""
+    places = defaultdict(list)
+    for result in results:
+        for name, entry in timed(result).items():
+            if entry.get("kernels"):
+                places[name, entry["kernels"]].append(result["workload"])
+    return "\n".join(
+        f"- {name}{'' if len(found) == len(results) else ' on ' + ', '.join(found)} ran {choice}"
+        for (name, choice), found in sorted(places.items(), key=lambda item: (item[0][0] != OURS, item[0][0]))
+    )
+
+
+def peers_timed(results: list[Result]) -> tuple[list[str], list[str]]:
+    """The peers that were timed on some workload, and those that were asked for and timed on none."""
+    asked = dict.fromkeys(name for result in results for name in result["contenders"] if name != OURS)
+    ran = [name for name in asked if any(name in timed(result) for result in results)]
+    return ran, [name for name in asked if name not in ran]
+
+
+def roll_call(results: list[Result]) -> str:
+    ran, absent = peers_timed(results)
+    return f"Peers timed: {', '.join(ran) or 'none'}." + f" Not timed: {', '.join(absent)}." * bool(absent)
+
+
+def own_data(run: dict[str, Any]) -> str:
+    documents, tokens, longest = (run["lengths"][name] for name in ("documents", "tokens", "longest"))
+    text = f"Your lengths: {documents:,} documents and {tokens:,} tokens, with a longest of {longest:,}."
+    pack = min(result["shape"]["tokens"] for result in run["results"])
+    text += " The numbered packs are sampled from all of them, from the least work to the most." * (tokens > pack)
+    return text + f" Documents were cut to a pack's {pack:,} tokens, which --tokens sets." * (longest > pack)
+
+
 def case_label(result: Result) -> str:
     return result["workload"] if result["variant"] == "standard" else f"{result['variant']}/{result['workload']}"
 
 
 def markdown(run: dict[str, Any]) -> str:
     """The summaries come last, where a terminal leaves them in view."""
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    parts = [f"# packattn on {run['hardware']}", f"{run['date']}; {versions}."]
+    parts = [f"# packattn on {run['hardware']}", heading(run)]
     parts += ["## Every contender", "Pairs of figures are forward / forward plus backward."]
     groups = grouped(run["results"])
     for title, results in groups.items():
-        parts += [f"### {title}", table([detail_row(result, name) for result in results for name in timed(result)])]
+        rows = [detail_row(result, name) for result in results for name in timed(result)]
+        parts += [f"### {title}", table(rows), kernels(results)]
     if missing := absences(run["results"]):
         parts += ["## Not timed", missing]
-    parts.append("## Forward plus backward, against the fastest peer")
+    parts += ["## Forward plus backward, against the fastest peer", own_data(run) if "lengths" in run else ""]
     for title, results in groups.items():
-        parts += [f"### {title}", summary(results)]
-    return "\n\n".join(parts) + "\n"
+        parts += [f"### {title}", summary(results), roll_call(results)]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def save(run: dict[str, Any], stem: Path) -> None:
@@ -166,8 +211,18 @@ def save(run: dict[str, Any], stem: Path) -> None:
     Path(f"{stem}.md").write_text(markdown(run), encoding="utf-8")
 
 
-if __name__ == "__main__":
-    for path in map(Path, sys.argv[1:]):
-        saved = json.loads(path.read_text(encoding="utf-8"))
-        save(saved, path.with_suffix(""))
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Writes the tables and the chart of saved results again.")
+    parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS.json")
+    for path in parser.parse_args().results:
+        try:
+            saved = json.loads(path.read_text(encoding="utf-8"))
+            text = markdown(saved)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} holds no timings of attention or linear attention ({type(error).__name__}: {error})")
+        path.with_suffix(".md").write_text(text, encoding="utf-8")
         draw(saved, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

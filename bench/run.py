@@ -1,7 +1,6 @@
 """Time packattn beside its peers. docs/benchmarks.md describes the method."""
 
 import argparse
-import csv
 import itertools
 import sys
 from contextlib import closing, suppress
@@ -14,26 +13,22 @@ from tqdm import tqdm
 import linear
 import model
 import report
+from activations import split_to_fit
 from chart import draw
 from checking import TOLERANCES
+from lengths import ALL_COLUMNS, parse_lengths, read_lengths
 from measure import ATTENTION
+from packs import sample_packs
 from peers import PEERS
 from ratios import OURS, timed
+from variants import mean_target, target, variants, vary
 from worker import measure_all
-from workloads import (
-    STANDARD_SHAPES,
-    TREE_TOKENS,
-    WORKLOADS,
-    Case,
-    Shape,
-    draw_lengths,
-    fit,
-    read_lengths,
-    variants,
-    vary,
-)
+from workloads import STANDARD_SHAPES, TREE_TOKENS, WORKLOADS, Case, Shape, draw_lengths, fit
 
 VARIANT_WORKLOADS = ("short", "chat", "single")
+# Real activations change the forward's path only in documents of several tiles.
+RECORDED_WORKLOADS = ("instruct", "chat", "web")
+DEFAULT_PACKS = 5
 # Past these, one document or one pack takes minutes, so it has to be asked for.
 LONG_DOCUMENT = 2**16
 LARGE_PACK = 2**18
@@ -51,15 +46,6 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def lengths_file(text: str) -> list[int]:
-    try:
-        return read_lengths(Path(text))
-    except UnicodeError as error:
-        raise argparse.ArgumentTypeError(f"{text} is not UTF-8 text") from error
-    except (OSError, ValueError, csv.Error) as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 
@@ -72,21 +58,25 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, metavar="STEM", help="write STEM.json, STEM.md and STEM.png")
     add_list(parser, "--peers", [*PEERS, *linear.PEERS], "the default is all that have the operator")
     parser.add_argument("--rounds", type=positive, default=5, help="samples of each contender (default 5)")
-    parser.add_argument("--seed", type=whole, default=0, help="of the workloads' lengths")
+    parser.add_argument("--seed", type=whole, default=0, help="of the workloads' lengths and the sampled packs")
+    parser.add_argument("--timeout", type=positive, metavar="SECONDS", help="stop a contender whose turn takes longer")
 
-    documents = parser.add_argument_group("documents").add_mutually_exclusive_group()
+    own = parser.add_argument_group("documents")
+    documents = own.add_mutually_exclusive_group()
     add_list(
         documents, "--workloads", list(WORKLOADS), f"the default is all, or {' '.join(VARIANT_WORKLOADS)} in a variant"
     )
-    documents.add_argument("--lengths", nargs="+", type=whole, metavar="N", help="your own lengths, as one pack")
-    documents.add_argument("--lengths-file", dest="lengths", type=lengths_file, metavar="FILE", help="one a line")
+    documents.add_argument("--lengths", nargs="+", metavar="N", help="one pack, parted by commas or spaces")
+    documents.add_argument("--lengths-file", type=Path, metavar="FILE", help="a data set's: CSV, JSON, .npy or text")
+    own.add_argument("--lengths-column", metavar="NAME", help=f"a name, a number from 1, or {ALL_COLUMNS}")
+    own.add_argument("--packs", type=positive, help=f"to sample if your lengths overflow one (default {DEFAULT_PACKS})")
 
     shape = parser.add_argument_group("shape and options")
     groups = variants(STANDARD_SHAPES["cpu"][0])
     names = ["standard", "all", *groups, *(name for members in groups.values() for name in members)]
     add_list(shape, "--variants", names, "named changes to the shape, or groups of them")
     shape.add_argument("--dtype", choices=TOLERANCES)
-    shape.add_argument("--tokens", type=positive, help="in the pack; your own lengths are cut to it")
+    shape.add_argument("--tokens", type=positive, help="in a pack")
     for flag in ("--heads", "--key-heads", "--head-size", "--value-size"):
         shape.add_argument(flag, type=positive)
     shape.add_argument("--non-causal", dest="causal", action="store_false", default=None)
@@ -96,12 +86,22 @@ def make_parser() -> argparse.ArgumentParser:
     shape.add_argument("--dropout", type=float)
     shape.add_argument("--strided", action="store_true", default=None, help="slice q, k and v from one tensor")
     shape.add_argument("--prefixes", action="store_true", default=None, help="make documents prompts with completions")
+    for flag, text in (
+        ("--real-activations", "take q and k from a trained model"),
+        ("--backward-loop", "call .backward(), as a training loop does"),
+        ("--mma-sync", "hold packattn to an A100's kernels, against FlashAttention-2"),
+    ):
+        shape.add_argument(flag, action="store_true", default=None, help=text)
     return parser
 
 
-def choose_shapes(args: argparse.Namespace) -> dict[Shape, str]:
+def choose_shapes(args: argparse.Namespace, own: list[int]) -> dict[Shape, str]:
     """Each shape to time, with the name of its variant."""
     changes = {field.name: value for field in fields(Shape) if (value := getattr(args, field.name)) is not None}
+    if args.lengths and sum(own) <= LARGE_PACK:
+        changes.setdefault("tokens", sum(own))
+    if args.mma_sync and args.device != "cuda":
+        raise ValueError("--mma-sync needs a GPU")
     if args.head_size:
         changes.setdefault("value_size", args.head_size)
     if args.linear and (args.variants or changes.keys() - linear.SHAPE_OPTIONS):
@@ -121,31 +121,47 @@ def choose_shapes(args: argparse.Namespace) -> dict[Shape, str]:
     return shapes
 
 
-def own_case(args: argparse.Namespace, variant: str, shape: Shape) -> Case:
-    total = sum(args.lengths)
-    if total == 0:
-        raise ValueError("the lengths hold no token")
-    if total > LARGE_PACK and not args.tokens:
-        raise ValueError(f"the lengths add up to {total:,} tokens: say with --tokens how many go in the pack")
-    lengths = fit(args.lengths, min(args.tokens or total, total))
-    return Case(variant, "own", replace(shape, tokens=sum(lengths)), lengths, None)
+def own_lengths(args: argparse.Namespace) -> list[int]:
+    """The user's lengths, or none."""
+    if args.lengths_column and not args.lengths_file:
+        raise ValueError("--lengths-column needs --lengths-file")
+    if args.packs and not (args.lengths or args.lengths_file):
+        raise ValueError("--packs needs --lengths or --lengths-file")
+    try:
+        if args.lengths_file:
+            return read_lengths(args.lengths_file, args.lengths_column)
+        return parse_lengths(args.lengths) if args.lengths else []
+    except ValueError as error:
+        raise ValueError(f"{args.lengths_file or '--lengths'}: {error}") from error
 
 
-def choose_cases(args: argparse.Namespace) -> list[Case]:
+def own_cases(args: argparse.Namespace, variant: str, shape: Shape, own: list[int]) -> list[Case]:
+    packs = sample_packs(own, shape.tokens, args.packs or DEFAULT_PACKS, args.seed)
+    names = [f"own-{number + 1}" for number in range(len(packs))] if sum(own) > shape.tokens else ["own"]
+    return [
+        Case(variant, name, replace(shape, tokens=sum(pack)), pack, None)
+        for name, pack in zip(names, packs, strict=True)
+    ]
+
+
+def workload_cases(args: argparse.Namespace, variant: str, shape: Shape) -> list[Case]:
+    if shape.prefixes and not args.workloads:
+        return [Case(variant, "prompts", shape, fit(itertools.repeat(TREE_TOKENS), shape.tokens), 1)]
+    usual = RECORDED_WORKLOADS if shape.real_activations else WORKLOADS if variant == "standard" else VARIANT_WORKLOADS
+    names = list(dict.fromkeys(args.workloads or usual))
+    drawn = {name: draw_lengths(WORKLOADS[name], shape.tokens, args.seed) for name in names}
+    return [
+        Case(variant, name, shape, lengths, target(shape, name), mean_target(shape, names))
+        for name, lengths in drawn.items()
+        if max(lengths) <= LONG_DOCUMENT or args.workloads or args.tokens
+    ]
+
+
+def choose_cases(args: argparse.Namespace, own: list[int]) -> list[Case]:
     cases = []
-    for shape, variant in choose_shapes(args).items():
-        if args.lengths is not None:
-            cases.append(own_case(args, variant, shape))
-            continue
-        if shape.prefixes and not args.workloads:
-            cases.append(Case(variant, "prompts", shape, fit(itertools.repeat(TREE_TOKENS), shape.tokens), 1))
-            continue
-        for name in dict.fromkeys(args.workloads or (WORKLOADS if variant == "standard" else VARIANT_WORKLOADS)):
-            lengths = draw_lengths(WORKLOADS[name], shape.tokens, args.seed)
-            # Away from the standard shape, the aim is to be no slower than any peer.
-            target = WORKLOADS[name].targets[shape.device] if shape in STANDARD_SHAPES[shape.device] else 1
-            if max(lengths) <= LONG_DOCUMENT or args.workloads or args.tokens:
-                cases.append(Case(variant, name, shape, lengths, target))
+    for shape, variant in choose_shapes(args, own).items():
+        for case in own_cases(args, variant, shape, own) if own else workload_cases(args, variant, shape):
+            cases.append(replace(case, lengths=split_to_fit(case.lengths)) if shape.real_activations else case)
     return list(dict.fromkeys(map(linear.adopt, cases) if args.linear else cases))
 
 
@@ -167,21 +183,25 @@ def main(arguments: list[str]) -> int:
     if strangers := [name for name in args.peers or [] if name not in suite.contenders]:
         parser.error(f"--peers: {strangers[0]} {'does not run with' if args.linear else 'needs'} --linear")
     try:
-        cases = choose_cases(args)
+        own = own_lengths(args)
+        cases = choose_cases(args, own)
         if args.out:
             args.out.parent.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
     run = {**report.environment(args.device), "seed": args.seed, "results": []}
-    names = list(dict.fromkeys([OURS, *(args.peers or suite.contenders)]))
+    if own:
+        run["lengths"] = {"documents": len(own), "tokens": sum(own), "longest": max(own)}
+    names = list(dict.fromkeys([OURS, *(args.peers or (["flash-2"] if args.mma_sync else suite.contenders))]))
     with tqdm(total=len(cases), unit="case", mininterval=0.2 if sys.stderr.isatty() else 5, miniters=0) as bar:
 
         def progress(case: Case, name: str) -> None:
             bar.set_postfix_str(f"{case.variant}, {case.shape.dtype}, {case.workload}: {name}", refresh=False)
             bar.update(0)
 
-        with suppress(KeyboardInterrupt), closing(measure_all(cases, names, args.rounds, progress, suite)) as results:
+        results = measure_all(cases, names, args.rounds, progress, suite, args.timeout)
+        with suppress(KeyboardInterrupt), closing(results):
             for result in results:
                 run["results"].append(result)
                 if args.out:

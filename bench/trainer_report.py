@@ -74,4 +74,4 @@ def markdown(record: dict[str, Any]) -> str:
     ]
     summary = report.table([summary_row(result, record["clock"]) for result in results if is_whole(result)])
     details = report.table([detail_row(result, name) for result in results for name in result["steps"]])
-    return "\n\n".join(filter(None, [title, summary, details, "\n".join(failures)])) + "\n"
+    return "\n\n".join(filter(None, [title, report.heading(record), summary, details, "\n".join(failures)])) + "\n"

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import packattn
-from measure import synchronize
+from timing import synchronize
 from trainer_data import COMPLETIONS, FIRST_WORD, PROMPTS, Example, Text, rows_of
 from trainer_report import AUTO
 from workloads import SMOLLM2

@@ -18,6 +18,7 @@ from tqdm import tqdm
 import report
 import trainer_report
 from measure import describe
+from provenance import describe_source
 from trainer_data import Draw
 from trainer_report import AUTO, BY_HAND, Result
 from workloads import LAYERS, SMOLLM2
@@ -151,6 +152,8 @@ def start(args: argparse.Namespace) -> dict[str, Any]:
     for name in ("hardware", "versions", *SETTINGS):
         if saved[name] != record[name]:
             raise SystemExit(f"--resume: {path} was measured with {name} {saved[name]}, and this is {record[name]}")
+    if (found := describe_source(saved)) != describe_source(record):
+        raise SystemExit(f"--resume: {path} was measured with {found}, and this is {describe_source(record)}")
     return record | {"trainers": results}
 
 

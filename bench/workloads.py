@@ -1,13 +1,11 @@
 """What is timed: document lengths, head shapes and options, and the least work that each case needs."""
 
-import csv
 import itertools
 import math
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +77,12 @@ class Shape:
     """Whether q, k and v are slices of one projection's output."""
     prefixes: bool = False
     """Whether each document is a prompt with its completions."""
+    real_activations: bool = False
+    """Whether q, k and v are a trained model's, in place of random ones."""
+    backward_loop: bool = False
+    """Whether the backward is a plain `.backward()`, which a GPU's tensors hand to autograd's thread."""
+    mma_sync: bool = False
+    """Whether packattn is held to the kernels of the cards that have no `wgmma`."""
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -100,6 +104,9 @@ class Shape:
             f"dropout {self.dropout:g}": self.dropout,
             "strided": self.strided,
             "shared prefixes": self.prefixes,
+            "real activations": self.real_activations,
+            "through .backward()": self.backward_loop,
+            "held to mma.sync": self.mma_sync,
         }
         parts = [self.dtype, f"{self.tokens:,} tokens", f"{self.heads}/{self.key_heads} heads of {size}"]
         return ", ".join(parts + [text for text, used in options.items() if used])
@@ -115,44 +122,6 @@ def sized(size: int) -> dict[str, Any]:
     return {"head_size": size, "value_size": size}
 
 
-def variants(base: Shape) -> dict[str, dict[str, dict[str, Any]]]:
-    """Changes to a shape, by group and by name."""
-    return {
-        "shapes": {
-            "small-heads": {"heads": 9, "key_heads": 3, **sized(64)},
-            "equal-heads": {"key_heads": base.heads},
-            "size-256": sized(256),
-            "small-pack": {"tokens": 2048},
-            "large-pack": {"tokens": 163840},
-            "non-causal": {"causal": False},
-        },
-        "options": {
-            "window": {"window": 256},
-            "softcap": {"softcap": 30.0},
-            "sinks": {"sinks": True},
-            "dropout": {"dropout": 0.1},
-            "value-size": {"head_size": 192, "value_size": 128},
-            "prefixes": {"prefixes": True},
-        },
-        "corners": {
-            "fp16": {"dtype": "float16"},
-            "size-32": sized(32),
-            "size-80": sized(80),
-            "size-96": sized(96),
-            "one-key-head": {"key_heads": 1},
-            "strided": {"strided": True},
-        },
-    }
-
-
-def vary(base: Shape, names: list[str]) -> dict[str, Shape]:
-    """The shapes that `names` select: variants, groups of them, `all` or `standard`."""
-    found = {"standard": base} if "standard" in names else {}
-    for group, members in variants(base).items():
-        found |= {name: replace(base, **members[name]) for name in members if {name, group, "all"} & set(names)}
-    return found
-
-
 @dataclass(frozen=True)
 class Case:
     variant: str
@@ -160,6 +129,8 @@ class Case:
     shape: Shape
     lengths: tuple[int, ...]
     target: float | None
+    mean_target: float | None = None
+    """For the geometric mean over the shape's workloads, where that is not the mean of their own targets."""
 
     @cached_property
     def offsets(self) -> Tensor:
@@ -229,17 +200,3 @@ def draw_lengths(workload: Workload, tokens: int, seed: int) -> tuple[int, ...]:
     draw = random.Random(seed).lognormvariate
     drawn = (max(1, round(draw(location, workload.sigma))) for _ in itertools.count())
     return fit(itertools.chain([int(workload.leading * tokens)], drawn), tokens)
-
-
-def read_lengths(path: Path) -> list[int]:
-    """Read one column of lengths. `1,024` and `1.024` are refused, since each can be read in two ways."""
-    lengths = []
-    for number, row in enumerate(csv.reader(path.read_text(encoding="utf-8-sig").splitlines()), 1):
-        if text := ",".join(cell.strip() for cell in row).strip(","):
-            digits = text.removesuffix(".0")
-            if not digits.isdecimal():
-                raise ValueError(
-                    f"line {number} holds {text[:40]!r}: write one length a line in digits, with no header"
-                )
-            lengths.append(int(digits))
-    return lengths

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
@@ -16,10 +17,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "bench"))
 import linear
 import measure
 import peers
+import provenance
 import report
 import run
 import worker
-from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, read_lengths
+from activations import recorded_inputs, recording
+from peers import flex
+from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths
 
 LENGTHS = (5, 1, 40, 18)
 SHAPE = Shape("cpu", "float32", sum(LENGTHS), heads=4, key_heads=2, head_size=16, value_size=16)
@@ -35,7 +39,8 @@ def contenders(case, names):
 
 
 def chosen(*arguments):
-    return run.choose_cases(run.make_parser().parse_args(["--device", "cpu", *arguments]))
+    args = run.make_parser().parse_args(["--device", "cpu", *arguments])
+    return run.choose_cases(args, run.own_lengths(args))
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +85,7 @@ def test_flops_count_the_visible_pairs(changes, pairs):
         ({"window": 7, "causal": False}, SDPA),
         ({"window": 7, "value_size": 8, "dropout": 0.2}, SDPA),
         ({"prefixes": True}, {"sdpa-loop", "sdpa-mask"}),
+        ({"dtype": "bfloat16", "head_size": 128, "real_activations": True, "backward_loop": True}, SDPA),
         ({"softcap": 2.0, "sinks": True}, {"eager-loop"}),
     ],
 )
@@ -92,11 +98,14 @@ def test_every_contender_is_right_or_says_why_it_cannot_run(changes, able):
         assert entries[name]["peak_bytes"] >= SHAPE.tokens * SHAPE.heads * (16 + 8) * 2
 
 
-@pytest.mark.parametrize("changes", [{}, {"window": 200}, {"causal": False}, {"prefixes": True}])
-def test_flex_block_mask_is_the_one_torch_builds(changes):
+@pytest.mark.parametrize(
+    ("block", "changes"),
+    [(128, {}), (32, {}), (64, {"window": 200}), (128, {"causal": False}), (64, {"prefixes": True})],
+)
+def test_flex_block_mask_is_the_one_torch_builds(block, changes):
     case = Case("", "", replace(SHAPE, tokens=1900, **changes), (3, 125, 1500, 272), None)
-    ours = peers.flex_block_mask(case)
-    theirs = create_block_mask(ours.mask_mod, 1, 1, 1900, 1900, "cpu")
+    ours = flex.block_mask(case, block)
+    theirs = create_block_mask(ours.mask_mod, 1, 1, 1900, 1900, "cpu", block)
     for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
         assert torch.equal(getattr(ours, name), getattr(theirs, name))
 
@@ -146,23 +155,33 @@ def test_variants_change_one_thing_and_lose_the_workloads_targets():
     assert [(case.shape, case.target) for case in cases] == [(base, 5), (replace(base, window=256), 1)]
 
 
-@pytest.mark.parametrize(("tokens", "lengths"), [("5", (3, 2)), ("3", (3,)), ("99", (3, 4, 9))])
-def test_own_lengths_are_cut_to_the_pack(tokens, lengths):
-    assert chosen("--lengths", "3", "0", "4", "9", "--tokens", tokens)[0].lengths == lengths
+def test_targets_of_the_kernels_for_other_cards_and_of_head_size_512():
+    cases = chosen("--device", "cuda", "--mma-sync")
+    assert [(case.workload, case.target, case.mean_target) for case in cases] == [(name, 1, 1.5) for name in WORKLOADS]
+    assert {case.mean_target for case in chosen("--device", "cuda", "--mma-sync", "--workloads", "tiny")} == {None}
+    assert {case.target for case in chosen("--device", "cuda", "--variants", "size-512")} == {2}
 
 
-def test_lengths_file_takes_what_editors_and_spreadsheets_add(tmp_path):
-    path = tmp_path / "lengths.txt"
-    path.write_bytes(b'\xef\xbb\xbf 12 \r\n\r\n"1024",\r\n7.0')
-    assert read_lengths(path) == [12, 1024, 7]
+def test_real_activations_keep_the_recorded_scores_at_a_wider_head():
+    query, key, _ = recorded_inputs(small_case(head_size=128, real_activations=True)).leaves
+    recorded = recording()[:40]
+    scores = query[6:46, 1] @ key[6:46, 0].T / 128**0.5
+    torch.testing.assert_close(scores, recorded[:, 1] @ recorded[:, 3].T / 64**0.5, atol=1e-4, rtol=1e-4)
+    assert chosen("--real-activations", "--lengths", "5000,9")[0].lengths == (2048, 2048, 904, 9)
 
 
-@pytest.mark.parametrize("line", ["1,024", "1.000", "1 024", "-3", "#N/A"])
-def test_lengths_file_refuses_what_it_could_misread(tmp_path, line):
-    path = tmp_path / "lengths.txt"
-    path.write_text(f"12\n{line}\n")
-    with pytest.raises(ValueError, match=f"line 2 holds '{line}'"):
-        read_lengths(path)
+def test_the_backward_loop_fills_and_clears_grad():
+    seen = []
+
+    def watching(case, inputs):
+        inputs.leaves[0].register_post_accumulate_grad_hook(lambda leaf: seen.append(leaf))
+        return peers.sdpa_loop(case, inputs)
+
+    suite = measure.ATTENTION._replace(contenders={"watching": watching})
+    for loop in (False, True):
+        measure.measure(small_case(backward_loop=loop), ["watching"], 1, lambda name: None, suite)
+        assert bool(seen) == loop
+    assert seen[0].grad is None
 
 
 @pytest.mark.parametrize(
@@ -175,7 +194,11 @@ def test_lengths_file_refuses_what_it_could_misread(tmp_path, line):
         ("--linear --window 9", "--linear takes"),
         ("--peers fla", "fla needs --linear"),
         ("--lengths 0", "hold no token"),
-        ("--lengths 9000000", "--tokens"),
+        ("--lengths 5,x", "--lengths: argument 1 holds 'x'"),
+        ("--lengths 812 1,500", "thousands separator"),
+        ("--lengths-column tokens", "needs --lengths-file"),
+        ("--packs 3", "--packs needs"),
+        ("--mma-sync", "needs a GPU"),
         ("--lengths-file missing.txt", "missing.txt"),
     ],
 )
@@ -185,9 +208,24 @@ def test_bad_arguments_are_named(capsys, arguments, message):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-def serve_with_a_crashing_peer(cases, names, rounds, suite, parent):
+def serve_with_a_crashing_peer(jobs, rounds, suite, parent):
     suite.contenders["flex"] = lambda case, inputs: os._exit(7)
-    worker.serve(cases, names, rounds, suite, parent)
+    worker.serve(jobs, rounds, suite, parent)
+
+
+def serve_with_a_peer_that_hangs_without_a_window(jobs, rounds, suite, parent):
+    suite.contenders["flex"] = lambda case, inputs: (
+        peers.sdpa_loop(case, inputs) if case.shape.window else time.sleep(1000)
+    )
+    worker.serve(jobs, rounds, suite, parent)
+
+
+@pytest.mark.slow
+def test_a_contender_that_hangs_is_stopped_and_returns_for_the_next_shape(monkeypatch):
+    monkeypatch.setattr(worker, "serve", serve_with_a_peer_that_hangs_without_a_window)
+    results = worker.measure_all([small_case(), small_case(window=3)], ["flex"], 1, lambda *_: None, timeout=20)
+    first, second = (result["contenders"]["flex"] for result in results)
+    assert first == {"failed": "ended the process on own: stopped after 20 s"} and "both" in second
 
 
 def test_a_run_outlives_a_crashing_peer_and_saves_its_results(monkeypatch, tmp_path, capsys):
@@ -200,6 +238,9 @@ def test_a_run_outlives_a_crashing_peer_and_saves_its_results(monkeypatch, tmp_p
     printed = capsys.readouterr().out
     assert "- flex FAILED: ended the process on own: exit code 7" in printed
     assert "- cudnn skipped: needs a GPU" in printed
+    assert "- packattn ran C++ forward and C++ backward" in printed
+    assert "Peers timed: sdpa-loop. Not timed: cudnn, flex." in printed
+    assert f"kernels {provenance.kernel_checksum('cpu')};" in printed
     assert printed == report.markdown(saved) == (tmp_path / "new/cpu.md").read_text(encoding="utf-8")
     assert (tmp_path / "new/cpu.png").read_bytes().startswith(b"\x89PNG")
 
