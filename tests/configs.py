@@ -22,14 +22,14 @@ CONFIGS = {
     "group16": dict(dtype=bf16, heads=16, key_heads=1, head_size=8),
     "size192": dict(dtype=bf16, heads=1, key_heads=1, head_size=192, value_size=128),
     "size256": dict(dtype=bf16, heads=2, key_heads=1, head_size=256),
+    "size512": dict(dtype=bf16, heads=1, key_heads=1, head_size=512),
+    "dropout": dict(dtype=bf16, heads=2, key_heads=1, head_size=64, dropout_p=0.25),
     "extras": dict(dtype=bf16, heads=4, key_heads=2, head_size=64, **EXTRAS),
     "sinks": dict(dtype=fp16, heads=2, key_heads=2, head_size=128, sinks=True, grad_lse=True),
     # The portable GPU kernels serve these.
     "fp32": dict(dtype=fp32, heads=2, key_heads=1, head_size=32),
     "size1": dict(dtype=bf16, heads=2, key_heads=2, head_size=1),
     "odd": dict(dtype=fp16, heads=3, key_heads=1, head_size=65, value_size=33),
-    "size512": dict(dtype=bf16, heads=1, key_heads=1, head_size=512),
-    "dropout": dict(dtype=bf16, heads=2, key_heads=1, head_size=64, dropout_p=0.25),
     "alibi": dict(dtype=bf16, heads=4, key_heads=2, head_size=64, alibi="by_head"),
     "everything": dict(dtype=fp32, heads=4, key_heads=2, head_size=20, value_size=7, dropout_p=0.1, **EXTRAS),
 }
@@ -37,6 +37,18 @@ WITHOUT_DROPOUT = [name for name, config in CONFIGS.items() if "dropout_p" not i
 # One for each way through the kernels.
 MAIN = ["plain", "size128", "extras", "fp32"]
 EVERY_ARCH = ["plain", "size128", "size256", "extras", "fp32"]
+# A head shape for each size that the CUDA forwards are built for, and some between. A forward alone compiles nothing.
+FORWARD_SHAPES = {
+    "64": dict(heads=2, key_heads=2, head_size=64),
+    "96": dict(heads=3, key_heads=1, head_size=96),
+    "128": dict(heads=2, key_heads=1, head_size=128),
+    "192_128": dict(heads=2, key_heads=1, head_size=192, value_size=128),
+    "256": dict(heads=1, key_heads=1, head_size=160, value_size=256),
+    "384_392": dict(heads=1, key_heads=1, head_size=384, value_size=392),
+    "512": dict(heads=2, key_heads=1, head_size=512),
+    "80_72_group7": dict(heads=7, key_heads=1, head_size=80, value_size=72),
+    "456_264_group8": dict(heads=8, key_heads=1, head_size=456, value_size=264),
+}
 
 
 def build(config, device, lengths, key_lengths=None, **changes):

@@ -146,6 +146,16 @@ def test_huge_values_give_each_key_one_share(device, config):
     torch.testing.assert_close(grad_value, torch.full_like(grad_value, group))
 
 
+@each_config(["size512"])
+@pytest.mark.parametrize("gain", [1e3, 1e5])
+def test_keys_that_tie_at_a_huge_score_whose_sum_is_rounded(device, config, gain):
+    """The forward and the backward need not add up a score's terms in the same order."""
+    case = build(config, device, [70], causal=False)
+    key = (case.key[:1] * gain).expand_as(case.key).contiguous()
+    grad_value = case.but(query=case.query * gain, key=key, grad_out=torch.ones_like(case.grad_out)).run().grad_value
+    torch.testing.assert_close(grad_value, torch.ones_like(grad_value))
+
+
 @each_config(["plain", "fp16", "odd", "dropout", "fp32"])
 @pytest.mark.parametrize("score", [-(2**27), 2**17, 2**23, 2**25, 2**29])
 def test_keys_that_tie_where_lse_is_too_coarse_to_count_them(device, config, score, parents=None):

@@ -61,17 +61,21 @@ def _add_keys(state: tl.tuple, alibi: tl.tuple, inputs: Inputs, queries: Rows, k
 
 
 @triton.jit
-def _find_corrections(
+def _find_normalisers(
     inputs: Inputs, place: tl.tuple, queries: Rows, lse: tl.tensor, alibi: tl.tuple, V: tl.constexpr
 ) -> tl.tensor:
     largest, total = over_key_tiles(
         _add_keys, start_softmax(inputs.sinks, queries), alibi, inputs, place, queries, V, SIDE
     )
     excess = tl.log(total)
+    if V.element_bytes == 2 and V.block > 256:
+        # The CUDA forward sums these products in two halves, so its `lse` may be whole units in the last place from the
+        # scores of the backward, which are those found here. Their own takes its place.
+        lse = largest + excess
     lost, lost_here = (largest - lse) + excess, (largest - (largest + excess)) + excess
     # If these scores were rounded otherwise than the forward's, `lost` is off by whole units in their last place. What
     # rounding loses from the sum found here is then the same, and free of that error.
-    return -LOG2E * tl.where(tl.abs(lost) <= tl.abs(lost_here) + 1e-3, lost, lost_here)
+    return pack_normalisers(lse, -LOG2E * tl.where(tl.abs(lost) <= tl.abs(lost_here) + 1e-3, lost, lost_here))
 
 
 @triton.jit
@@ -91,5 +95,5 @@ def correct_huge_rows(
         offsets = row_offsets(queries, tokens[0], V)
         saved = tl.load(lse + offsets, queries.real, 0.0)
         alibi = load_alibi(inputs, tokens[0], slot, queries, V)
-        corrections = _find_corrections(inputs, (tokens[1], slot, key_head), queries, saved, alibi, V)
-        tl.store(normalisers + offsets, pack_normalisers(saved, corrections), is_huge(saved))
+        found = _find_normalisers(inputs, (tokens[1], slot, key_head), queries, saved, alibi, V)
+        tl.store(normalisers + offsets, found, is_huge(saved))

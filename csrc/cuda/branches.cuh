@@ -10,7 +10,7 @@ namespace packattn::cuda {
 // There must be a tile on that side. The search always stops at the outermost one.
 template <class C, int kDirection>
 __device__ int tiles_to_next(const Attention& attention, const Tile& tile, int first_key) {
-  if constexpr (!C::kBranches) return 1;
+  if (!has_branches<C>(tile)) return 1;
   const Slot* slots = attention.plan.slots + tile.first_slot;
   const int origin = __ldg(&slots->keys.begin);
   const int nearest = kDirection > 0 ? first_key + C::kKeys : first_key - 1;
@@ -29,22 +29,24 @@ __device__ int tiles_to_next(const Attention& attention, const Tile& tile, int f
 }
 
 // For each key of a tile, the first query that no longer sees it. Each lane holds those of every 32nd key.
-template <bool kBranches, int kKeys>
+template <class C, int kKeys>
 class KeyEnds {
  public:
   __device__ KeyEnds(const Attention& attention, const Tile& tile, int first_key) {
-    if constexpr (kBranches) {
+    if constexpr (C::kBranches) {
       const Span* spans = attention.plan.keys + int64_t{tile.batch} * attention.sizes.key_tokens;
 #pragma unroll
-      for (int group = 0; group < kKeys / 32; ++group)
-        ends_[group] = __ldg(&spans[min(first_key + 32 * group + lane_index(), tile.keys.end - 1)].end);
+      for (int group = 0; group < kKeys / 32; ++group) {
+        const int key = min(first_key + 32 * group + lane_index(), tile.keys.end - 1);
+        ends_[group] = has_branches<C>(tile) ? __ldg(&spans[key].end) : INT32_MAX;
+      }
     }
   }
 
   // Whether a key of this lane is hidden from a query before `end`.
   __device__ bool before(int end) const {
     bool cut = false;
-    if constexpr (kBranches) {
+    if constexpr (C::kBranches) {
 #pragma unroll
       for (int group = 0; group < kKeys / 32; ++group) cut |= ends_[group] < end;
     }
@@ -57,6 +59,7 @@ class KeyEnds {
   }
 
  private:
+  static_assert(kKeys % 32 == 0);
   int ends_[kKeys / 32];
 };
 

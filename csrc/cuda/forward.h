@@ -1,4 +1,4 @@
-// The CUDA forward kernels' entry points. Neither has dropout.
+// The CUDA forward kernels' entry points.
 #pragma once
 
 #include "params.h"

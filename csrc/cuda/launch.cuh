@@ -9,7 +9,6 @@
 #include <string>
 
 #include "cuda/forward.h"
-#include "cuda/ptx/common.cuh"
 
 namespace packattn::cuda {
 
@@ -36,31 +35,22 @@ inline void ensure_context(int device) {
   if (!context || current_device != device) check(cudaSetDevice(device));
 }
 
-// Calls run.template operator()<Element, kSize, kBranches>() for the smallest built head size that holds the real ones.
-template <class Run>
-void dispatch(const Attention& attention, const Launch& launch, Run run) {
-  ensure_context(launch.device);
-  const int size = std::max(attention.sizes.head_size, attention.sizes.value_size);
-  auto for_size = [&]<class Element, int kSize>() {
-    if (launch.branches) return run.template operator()<Element, kSize, true>();
-    run.template operator()<Element, kSize, false>();
-  };
-  auto for_element = [&]<class Element>() {
-    if (size <= 64) return for_size.template operator()<Element, 64>();
-    if (size <= 128) return for_size.template operator()<Element, 128>();
-    for_size.template operator()<Element, 256>();
-  };
-  if (attention.dtype == Dtype::kFloat16) return for_element.template operator()<__half>();
-  for_element.template operator()<__nv_bfloat16>();
-}
+// The shared memory that the driver keeps for itself in each block.
+constexpr int kReservedSharedBytes = 1 << 10;
 
-// Clears the ticket counter and fills the device with blocks.
+// Clears the ticket counter and fills the device with blocks. A block that did not fit would hold its first ticket, one
+// of the longest, until the others had finished.
 template <class... Arguments>
 void launch_persistent(void (*kernel)(Arguments...), int threads, int shared_bytes, int blocks_per_processor,
                        const Launch& launch, const Arguments&... arguments) {
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   int processors;
   check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, launch.device));
+  if (blocks_per_processor > 1) {
+    int room;
+    check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerMultiprocessor, launch.device));
+    blocks_per_processor = std::min(blocks_per_processor, room / (shared_bytes + kReservedSharedBytes));
+  }
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   check(cudaMemsetAsync(launch.tickets, 0, sizeof(int32_t), stream));
   kernel<<<processors * blocks_per_processor, threads, shared_bytes, stream>>>(arguments...);

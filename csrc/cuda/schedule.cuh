@@ -10,7 +10,7 @@
 
 namespace packattn::cuda {
 
-constexpr int kPartRows = 64;
+constexpr int kPartRows = 64, kLargestPack = 8;
 
 struct Tiling {
   int pack;          // query heads in a tile
@@ -21,9 +21,10 @@ struct Tiling {
   int tile_tokens;
   int slot_tickets;  // tiles that cover a slot, over all heads
   int cached_keys;   // keys, over all heads, that are meant to stay in the L2 together
+  bool branches;     // as in `Launch`
 
-  Tiling(const Sizes& sizes, int parts) {
-    constexpr int kLargestPack = 8, kCacheBytes = 16 << 20;
+  Tiling(const Sizes& sizes, int parts, bool branches) : branches(branches) {
+    constexpr int kCacheBytes = 16 << 20;
     for (pack = kLargestPack; sizes.heads / sizes.key_heads % pack;) --pack;
     pack_inverse = ((1 << 16) + pack - 1) / pack;
     packs = sizes.heads / pack;
@@ -39,8 +40,18 @@ struct alignas(16) Tile {
   Span queries;
   Span keys;  // all that any of the queries sees
   int batch, first_head, key_head;
-  int first_slot;  // of the document, with kBranches
+  int first_slot;  // of the document, with kBranches; -1 if the call has no trees
 };
+
+template <class C>
+__device__ bool has_branches(const Tiling& tiling) {
+  return C::kAlwaysBranches || (C::kBranches && tiling.branches);
+}
+
+template <class C>
+__device__ bool has_branches(const Tile& tile) {
+  return C::kAlwaysBranches || (C::kBranches && tile.first_slot >= 0);
+}
 
 // A row of a tile. One that holds no query is computed and never stored.
 struct Row {
@@ -62,9 +73,13 @@ __device__ inline Span visible_keys(const Attention& attention, int batch, int t
 }
 
 // The tiles that one block claims. A whole warp drives it, with one of these in each lane.
-template <bool kBranches>
+template <class C>
 class Schedule {
  public:
+  // A ticket has no more tiles than this, so later lanes hold nothing of their own.
+  static constexpr int kLanes = kSlotTokens / (kPartRows / kLargestPack);
+  static_assert(kLanes <= 32);
+
   __device__ void start() {
     left_ = 0;
     claim_ = int(blockIdx.x) - int(gridDim.x);
@@ -79,8 +94,8 @@ class Schedule {
     --left_;
     const Span keys{__shfl_sync(kAllLanes, keys_.begin, left_), __shfl_sync(kAllLanes, keys_.end, left_)};
     Tile tile{queries_of(tiling, left_), keys, batch_, pack_ * tiling.pack, pack_ / tiling.group_packs};
-    if constexpr (kBranches) {
-      tile.first_slot = first_slot_;
+    if constexpr (C::kBranches) tile.first_slot = has_branches<C>(tiling) ? first_slot_ : -1;
+    if (has_branches<C>(tiling)) {
       // Under a window, a later query of a tree may look further back.
       for (int token = tile.queries.begin + lane_index(); token < tile.queries.end; token += 32)
         tile.keys.begin = min(tile.keys.begin, visible_keys(attention, batch_, token).begin);
@@ -97,7 +112,8 @@ class Schedule {
     const Plan& plan = attention.plan;
     const bool claims = lane_index() == 0;
     if (claims && !claimed_) claim_ = atomicAdd(tickets, 1);
-    const int long_begin = kBranches ? 0 : __ldg(plan.class_ends), long_end = __ldg(plan.class_ends + kLastLongClass);
+    const int long_begin = has_branches<C>(tiling) ? 0 : __ldg(plan.class_ends);
+    const int long_end = __ldg(plan.class_ends + kLastLongClass);
     const int short_slots = __ldg(plan.class_ends + kClasses - 1) - long_end;
     const int ticket = gridDim.x + __shfl_sync(kAllLanes, claim_, 0);
     const int short_ticket = ticket - (long_end - long_begin) * tiling.slot_tickets;
@@ -113,7 +129,7 @@ class Schedule {
     const int first_ticket = (slot.first_slot - long_begin) * tiling.slot_tickets, index = ticket - first_ticket;
     queries_ = slot.queries;
     batch_ = slot.batch;
-    if constexpr (kBranches) first_slot_ = slot.first_slot;
+    if constexpr (C::kBranches) first_slot_ = slot.first_slot;
     if (is_short) {
       left_ = tiles;
       pack_ = short_ticket % tiling.packs;

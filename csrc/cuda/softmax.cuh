@@ -29,16 +29,16 @@ class Softmax {
   }
 
   // Turns the products with the keys from `first_key` on into weights, relative to each row's maximum so far.
-  template <int kCount, bool kBranches>
+  template <int kCount, class C>
   __device__ void weigh(const Attention& attention, float (&scores)[kCount], int first_key,
-                        const KeyEnds<kBranches, 2 * kCount>& ends) {
+                        const KeyEnds<C, 2 * kCount>& ends) {
     if (attention.softcap > 0) {
       const float inner = __fdividef(attention.scale, attention.softcap);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] = tanh_approx(scores[i] * inner);
     }
     mask(scores, first_key);
-    if constexpr (kBranches) cut(scores, ends);
+    if constexpr (C::kBranches) cut(scores, ends);
 
     const float scale = outer_scale(attention) * kLog2E;
     float origin[2], shift[2];
@@ -73,15 +73,15 @@ class Softmax {
 
   // Does the work of `weigh` and `pack_weights` relative to the maximum as it stands, which spares the search for a new
   // one and the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows that maximum.
-  template <class Element, int kCount, bool kBranches>
+  template <class Element, int kCount, class C>
   __device__ bool weigh_quickly(const Attention& attention, const float (&scores)[kCount], int first_key,
-                                const KeyEnds<kBranches, 2 * kCount>& ends, uint32_t* pairs) {
+                                const KeyEnds<C, 2 * kCount>& ends, uint32_t* pairs) {
     const float scale = attention.scale * kLog2E, shift[] = {max_[0] * scale, max_[1] * scale};
     auto is_modest = [&](int half) { return fabsf(shift[half]) <= kLargestShift || !real_[half]; };
     if (!__all_sync(kAllLanes,
                     sees_all(first_key, 2 * kCount) && is_modest(0) && is_modest(1) && attention.softcap == 0))
       return false;
-    if (kBranches && is_cut(ends)) return false;
+    if (C::kBranches && is_cut(ends)) return false;
     float sums[2];
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
@@ -104,10 +104,10 @@ class Softmax {
     for (int i = 0; i < kCount; ++i) out[i] *= decay_[half_of(i)];
   }
 
-  // Adds the sinks, writes the rows' lse, and gives the normalised output as pairs of elements.
+  // Adds the sinks, writes the rows' lse, and gives the normalised output, times `gain`, as pairs of elements.
   template <class Element, int kCount>
   __device__ void finish(const Attention& attention, const Tiling& tiling, const Tile& tile, int part, int first_row,
-                         const float (&out)[kCount], uint32_t (&pairs)[kCount / 2]) const {
+                         const float (&out)[kCount], float gain, uint32_t (&pairs)[kCount / 2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row row(tiling, tile, part, first_row + lane_index() / 4 + 8 * half);
@@ -116,7 +116,8 @@ class Softmax {
       // The backward rounds each scaled score the same way, so a row's largest cancels against its lse.
       const float largest = __fmul_rn(max_[half], outer_scale(attention)), origin = fmaxf(largest, sink);
       const float share = exp2_approx((largest - origin) * kLog2E);
-      const float total = sum * share + exp2_approx((sink - origin) * kLog2E), factor = __fdividef(share, total);
+      const float total = sum * share + exp2_approx((sink - origin) * kLog2E);
+      const float factor = __fdividef(share, total) * gain;
       const bool blind = sum == 0;
       if (row.real && lane_index() % 4 == 0) {
         const Sizes& sizes = attention.sizes;
@@ -161,13 +162,13 @@ class Softmax {
   }
 
   // In a tree a row's span ends just after its own token.
-  template <int kKeys, bool kBranches>
-  __device__ bool is_cut(const KeyEnds<kBranches, kKeys>& ends) const {
+  template <int kKeys, class C>
+  __device__ bool is_cut(const KeyEnds<C, kKeys>& ends) const {
     return __any_sync(kAllLanes, ends.before(__reduce_max_sync(kAllLanes, max(visible_[0].end, visible_[1].end))));
   }
 
-  template <int kCount>
-  __device__ void cut(float (&scores)[kCount], const KeyEnds<true, 2 * kCount>& ends) const {
+  template <int kCount, class C>
+  __device__ void cut(float (&scores)[kCount], const KeyEnds<C, 2 * kCount>& ends) const {
     if (!is_cut(ends)) return;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {

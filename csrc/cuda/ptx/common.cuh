@@ -23,6 +23,11 @@ __device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+template <class Value>
+__device__ Value* shared_at(uint32_t address) {
+  return static_cast<Value*>(__cvta_shared_to_generic(address));
+}
+
 __device__ inline float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -49,6 +54,7 @@ __device__ uint32_t pack(float low, float high) {
 // by the row, which is TMA's and wgmma's 128-byte swizzle and keeps ldmatrix free of bank conflicts.
 constexpr int kPanelColumns = 64;
 constexpr int kPanelRowBytes = 128;
+constexpr int kPanelChunks = 8;
 
 template <int kRows>
 __device__ uint32_t chunk_offset(int row, int chunk) {

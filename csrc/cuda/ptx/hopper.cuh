@@ -26,6 +26,9 @@ __device__ void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// Waits for one other warp, at a barrier from 1 to 15.
+__device__ inline void meet_partner(int barrier) { asm volatile("bar.sync %0, 64;" ::"r"(barrier) : "memory"); }
+
 __device__ inline void store_matrices(uint32_t address, const uint32_t* from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
                "r"(from[1]), "r"(from[2]), "r"(from[3])
@@ -100,8 +103,9 @@ __device__ void wgmma_shared(float* d, uint64_t a, uint64_t b, bool accumulate) 
 // d[64 x kColumns] += a[64 x 16] * b[16 x kColumns], with a in registers.
 template <class Element, int kColumns>
 __device__ void wgmma_registers(float* d, const uint32_t* a, uint64_t b) {
-  static_assert(kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 64 || kColumns == 96 || kColumns == 128);
   PACKATTN_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", PACKATTN_BIND_8("r", a), "l"(b));
+  PACKATTN_WGMMA(96, "+f", "{%48, %49, %50, %51}, %52, 1, 1, 1, 1;", PACKATTN_BIND_8("r", a), "l"(b));
   PACKATTN_WGMMA(128, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", PACKATTN_BIND_8("r", a), "l"(b));
 }
 

@@ -26,15 +26,17 @@ def _variant(signature: Signature, tf32: bool = False) -> Variant:
     return variant_for(signature, machine.architecture(signature.device), tf32)
 
 
+def _why_not_aligned(variant: Variant) -> str:
+    return "a head size is not a multiple of 8" if variant.alignment == 1 else ""
+
+
 def _why_not_tuned(variant: Variant) -> str:
-    if variant.alignment == 1:
-        return "a head size is not a multiple of 8"
-    return "a head size is over 256" if variant.block > 256 else ""
+    return _why_not_aligned(variant) or ("a head size is over 256" if variant.block > 256 else "")
 
 
 def why_not_mma_forward(signature: Signature) -> str:
     variant = _variant(signature)
-    return _why_not_tuned(variant) or machine.why_not_cuda(variant.architecture)
+    return _why_not_aligned(variant) or machine.why_not_cuda(variant.architecture)
 
 
 def why_not_wgmma_forward(signature: Signature) -> str:

@@ -22,6 +22,7 @@ HALF_AND_SINGLE = (*HALF, torch.float32)
 
 # The tuned GPU kernels leave documents with holes to the portable ones, which they launch themselves.
 TUNED = ("softcap", "sinks", "branches", "holes")
+CUDA = (*TUNED, "dropout")
 GENERAL = (*TUNED, "dropout", "scale_not_positive", "alibi")
 
 
@@ -38,8 +39,8 @@ def _gpu(name: str) -> Callable[[Signature], Any]:
 FORWARD: tuple[Kernel, ...] = (
     Kernel("C++", lambda _: cpu.forward, ["cpu"], HALF_AND_SINGLE, GENERAL),
     # The CUDA kernels take each row's maximum before they scale it, so their scale must be positive.
-    Kernel("CUDA wgmma", _gpu("load_wgmma_forward"), ["cuda"], HALF, TUNED, _gpu("why_not_wgmma_forward")),
-    Kernel("CUDA mma.sync", _gpu("load_mma_forward"), ["cuda"], HALF, TUNED, _gpu("why_not_mma_forward")),
+    Kernel("CUDA wgmma", _gpu("load_wgmma_forward"), ["cuda"], HALF, CUDA, _gpu("why_not_wgmma_forward")),
+    Kernel("CUDA mma.sync", _gpu("load_mma_forward"), ["cuda"], HALF, CUDA, _gpu("why_not_mma_forward")),
     Kernel("portable Triton", _gpu("load_portable_forward"), ["cuda"], HALF_AND_SINGLE, GENERAL),
     Kernel("PyTorch reference", lambda _: reference.forward, None, DTYPES, GENERAL),
 )
