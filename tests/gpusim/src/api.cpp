@@ -33,6 +33,7 @@ struct State {
   u64 bytes_in_use[2] = {};  // now, and at the peak
   std::string next_module_ptx, last_fault;
   std::vector<Record> records;
+  bool skips_kernels = false;
   const char* (*find_ptx)(const char* library, const void* image, const char* kernel) = nullptr;
 };
 State& state() {
@@ -104,6 +105,7 @@ CUresult as_driver(cudaError_t error) {
 }
 
 cudaError_t launch(const void* handle, Launch shape, void** arguments) {
+  if (state().skips_kernels) return cudaSuccess;
   return guarded(cudaErrorLaunchFailure, [&] {
     Kernel& kernel = kernel_of(handle);
     LOCKED;
@@ -197,6 +199,7 @@ extern "C" {
 
 void gpusim_set_ptx_finder(const char* (*find)(const char*, const void*, const char*)) { state().find_ptx = find; }
 void gpusim_set_next_module(const char* ptx) { state().next_module_ptx = ptx; }
+void gpusim_skip_kernels(bool skip) { state().skips_kernels = skip; }
 u64* gpusim_bytes_in_use() { return state().bytes_in_use; }
 size_t gpusim_launch_count() { return state().records.size(); }
 const char* gpusim_launch(size_t index, Counters* out) {
