@@ -15,6 +15,7 @@ include(cmake/requirements.cmake)
 
 include_directories(csrc)
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
+target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
 # Hides the static CUDA runtime's symbols, so that the module loads beside any torch.
 target_link_options(_C PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 

@@ -4,7 +4,7 @@
     tests/gpusim/run python bench/host.py --against ../old  # with no GPU: the simulated driver skips every kernel
     python bench/host.py --device cpu --against ../old      # 16 tokens, with the kernels' own time
 
-`--against` names other checkouts, each built in place. Every checkout runs in a process of its own, and they take turns.
+`--against` names other checkouts, each built in place. Each runs in a process of its own, and they take turns.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
+from torch import Tensor
 
 # Heads, key heads, head size, dtype and offsets.
 PACKS = {"cuda": (32, 8, 128, torch.bfloat16, [0, 40, 128]), "cpu": (9, 3, 64, torch.float32, [0, 16])}
@@ -44,15 +45,17 @@ def count_calls(call: Callable[[], Any]) -> int:
     return events.count("call") + events.count("c_call") - 1  # The last is `setprofile`.
 
 
-def make_calls(device: str) -> dict[str, Callable[[], Any]]:
+def make_inputs(device: str) -> list[Tensor]:
+    heads, key_heads, size, dtype, offsets = PACKS[device]
+    tensors = [torch.randn(offsets[-1], count, size).to(device, dtype) for count in (heads, key_heads, key_heads)]
+    return [*tensors, torch.tensor(offsets, dtype=torch.int32, device=device)]
+
+
+def make_calls(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor) -> dict[str, Callable[[], Any]]:
     import packattn
 
-    heads, key_heads, size, dtype, offsets = PACKS[device]
-    grad, *constants = (
-        torch.randn(offsets[-1], count, size).to(device, dtype) for count in (heads, heads, key_heads, key_heads)
-    )
+    constants, grad = (query, key, value), query.clone()
     leaves = [tensor.detach().requires_grad_() for tensor in constants]
-    cu_seqlens = torch.tensor(offsets, dtype=torch.int32, device=device)
     function, op = packattn.varlen_attention, torch.ops.packattn.varlen_attention
     return {
         "function, no gradients": partial(function, *constants, cu_seqlens),
@@ -79,7 +82,7 @@ def start(checkout: Path | None, device: str) -> dict[str, int]:
     """Warm this process's calls up, and return their counts."""
     if checkout:
         import_checkout(checkout)
-    _calls.update(make_calls(device))
+    _calls.update(make_calls(*make_inputs(device)))
     # As in the benchmark. Otherwise the time to wake autograd's thread would count, which a model pays once a step.
     _settings.enter_context(torch.autograd.set_multithreading_enabled(False))
     if "GPUSIM" in os.environ:

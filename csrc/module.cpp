@@ -6,8 +6,9 @@
 #include "cpu/attention.h"
 #include "cpu/plan.h"
 #include "cuda/forward.h"
+#include "python/launcher.h"
 #include "python/linear.h"
-#include "python/memo.h"
+#include "python/replay.h"
 #include "python/tensors.h"
 
 namespace packattn::python {
@@ -159,7 +160,9 @@ void forward_on_gpu(int architecture, py::handle arguments, py::handle out, py::
                     py::handle tickets) {
   Reader reader(dlpack::kCuda);
   const View scratch(tickets);
-  const cuda::Launch launch{scratch.device_index, scratch.stream(), branches, scratch.address<int32_t>()};
+  const driver::OnDevice on_device(scratch.device_index);
+  const cuda::Launch launch{scratch.device_index, current_stream(dlpack::kCuda, scratch.device_index), branches,
+                            scratch.address<int32_t>()};
   const auto attention = read_attention<Attention>(reader, arguments, out, lse);
   (architecture == 90 ? cuda::forward_sm90 : cuda::forward_sm80)(attention, launch);
 }
@@ -169,8 +172,13 @@ void forward_on_gpu(int architecture, py::handle arguments, py::handle out, py::
 
 PYBIND11_MODULE(_C, module) {
   connect();
-  py::class_<Memo>(module, "Memo").def(py::init<py::function>()).def("__call__", &Memo::operator());
-  module.def("check_storage", &check_storage);
+  module.def("replayed", [](const py::function& function) { return as_function(new Replayed(function)); });
+  module.attr("step") = as_function(new TakeStep);
+  module.def("forget", &forget);
+  module.def("launcher", [](const py::function& launch_by_triton, const py::list& constexprs, const py::type& map) {
+    return as_function(new Launcher(launch_by_triton, constexprs, map));
+  });
+  module.attr("check_storage") = as_function(new CheckStorage);
 
   module.def("check_offsets", &check_offsets);
   module.def("check_parents", &check_parents);

@@ -56,15 +56,19 @@ def fresh_compiler():
 def fresh_choices():
     """For a test that changes what the machine seems to have, which is otherwise looked at once."""
     from packattn.attention import table
-    from packattn.core import machine
+    from packattn.core import machine, replay
     from packattn.plan import planners
 
     caches = table.choose_forward, table.choose_backward, planners.for_device, machine.start_gpu
-    for cache in caches:
-        cache.cache_clear()
+
+    def clear():
+        replay.forget()
+        for cache in caches:
+            cache.cache_clear()
+
+    clear()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    clear()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from configs import build, each_config
 from oracle import assert_same_bits, offsets
-from packattn import _C
 from packattn.api import attend, plan_intervals
 
 ops = torch.ops.packattn
@@ -110,19 +109,6 @@ def test_inference_that_has_taken_key_offsets_still_asks_for_them():
     case.forward()
     with pytest.raises(ValueError, match="pass cu_seqlens_k"):
         case.but(cu_seqlens_k=None).forward()
-
-
-def test_checks_are_remembered_by_all_of_the_metadata_and_for_a_while():
-    calls, tensor = [], torch.zeros(4, 4)
-    memo = _C.Memo(lambda *values: calls.append(values))
-    tensors = tensor, tensor.T, tensor[:2], tensor[None], tensor.int(), torch.zeros(17)[1:].view(4, 4)
-    others = None, 0, 0.0, 1, "", "0", (), (0,), ((), 0), torch.device("cpu"), torch.device("cpu", 0)
-    for value in (*tensors, *others, *tensors, *others, torch.ones(4, 4)):
-        memo(value)
-    assert len(calls) == len(tensors) + len(others)
-    for value in (*range(2, 1000), tensor):
-        memo(value)
-    assert calls[-1][0] is tensor
 
 
 def test_the_backward_checks_a_tensor_whose_data_was_replaced():

@@ -93,19 +93,41 @@ def test_tensors_with_unmapped_memory_before_them(config):
 
 
 @pytest.mark.cuda
-@pytest.mark.xdist_group("plain")
-def test_an_untested_triton_takes_the_ordinary_launch(monkeypatch):
-    from packattn.triton_kernels.compat import is_tested_triton
-    from packattn.triton_kernels.plan.planner import plan_kernel
+@pytest.mark.parametrize("release", [None, "4.0.0"])
+def test_the_launcher_tells_apart_what_triton_compiles_apart(release, monkeypatch):
+    """On a release that it has not been tested with, it leaves every launch to Triton."""
+    import triton
+    import triton.language as tl
 
-    case = build("plain", "cuda", [5, 0, 70])
-    expected = case.forward()
-    assert bool(plan_kernel.compiled) == is_tested_triton()
-    monkeypatch.setattr(plan_kernel, "compiled", {})
-    monkeypatch.setattr("triton.__version__", "4.0.0")
-    for _ in range(2):
-        assert_same_bits(case.forward(), expected)
-    assert not plan_kernel.compiled
+    from packattn.triton_kernels.compat import is_tested_triton
+    from packattn.triton_kernels.compat.launcher import CachedKernel
+
+    @CachedKernel
+    @triton.jit
+    def fill(target, numbers, SIZE: tl.constexpr):
+        tl.store(target[0] + tl.arange(0, SIZE), numbers[0] // 4 * numbers[1] + numbers[0] % 4)
+
+    monkeypatch.setattr("triton.__version__", release or triton.__version__)
+    by_triton = []
+    fill.kernel.add_pre_run_hook(lambda *arguments, **options: by_triton.append(options))
+    # Triton makes a constant of 1, uses multiples of 16 and aligned addresses, and widens what does not fit 32 bits.
+    calls = [
+        (1, 0, 256, 1),
+        (32, 0, 256, 1),
+        (7, 0, 256, 1),
+        (2**40, 0, 256, 1),
+        (7, 1, 256, 1),
+        (7, 0, 2, 1),
+        (7, 0, 2, 2),
+    ]
+    for factor in (0.5, 2.0):
+        for number, start, size, warps in calls:
+            memory = torch.zeros(300, device="cuda")
+            fill.launch(1, ((memory[start:], None), (number, factor), size), {"num_warps": warps})
+            expected = torch.zeros(300)
+            expected[start : start + size] = number // 4 * factor + number % 4
+            assert torch.equal(memory.cpu(), expected)
+    assert len(by_triton) == len(calls) * (1 if is_tested_triton() else 2)
 
 
 @pytest.mark.simulated

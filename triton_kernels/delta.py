@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
+from packattn.core.replay import empty
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.huge_scores import correct_huge_rows, is_huge, pack_normalisers
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, grid_size, load_slot, slots_over
@@ -130,24 +131,13 @@ def prepare(
     """Prepare the irregular documents and those longer than `short`, and return the normalisers."""
     grad_out, grad_lse, out, lse = upstream  # all but `grad_out` are contiguous
     query, key, sinks = arguments.query, arguments.key, arguments.sinks
-    normalisers = torch.empty_like(lse, dtype=torch.int64)
+    normalisers = empty(lse, *lse.shape, dtype=torch.int64)
     delta_kernel.launch(
-        out.get_device(),
-        (variant, out.dtype, short, grad_lse is None, sinks is None, counters is None),
         grid_size(arguments.slots, variant.heads),
         (
             *(out, grad_out, lse, grad_lse, query, key, sinks, arguments.alibi_slopes),
-            *(
-                arguments.queries,
-                arguments.keys,
-                arguments.slots,
-                gradients.delta,
-                normalisers,
-                gradients.query,
-                counters,
-            ),
-        ),
-        (
+            *(arguments.queries, arguments.keys, arguments.slots),
+            *(gradients.delta, normalisers, gradients.query, counters),
             *(*strides(grad_out), *strides(query), *strides(key), out.shape[-3], key.shape[-3]),
             *(0 if counters is None else counters.numel(), arguments.score_scale, float(arguments.softcap)),
             *(variant, short),

@@ -10,25 +10,34 @@
 #include <vector>
 
 #include "params.h"
+#include "python/calling.h"
 #include "python/dlpack.h"
 
 namespace packattn::python {
 
-namespace py = pybind11;
-
 // What the module keeps of torch. `connect` fills it in, once, on import.
 struct Torch {
   const dlpack::Exchange* exchange;
-  PyTypeObject* tensor_type;
+  PyTypeObject *tensor_type, *device_type;
 };
 inline Torch torch;
 
 inline void connect() {
-  py::object type = py::module_::import("torch").attr("Tensor");
+  py::object type = py::module_::import("torch").attr("Tensor"), device = py::module_::import("torch").attr("device");
   auto exchange = type.attr("__dlpack_c_exchange_api__").cast<py::capsule>().get_pointer<const dlpack::Exchange>();
   while (exchange && exchange->major_version != dlpack::kMajorVersion) exchange = exchange->older;
   if (!exchange) throw py::import_error("packattn: this torch lacks version 1 of DLPack's C exchange API");
-  torch = {exchange, reinterpret_cast<PyTypeObject*>(type.release().ptr())};
+  torch = {exchange, reinterpret_cast<PyTypeObject*>(type.release().ptr()),
+           reinterpret_cast<PyTypeObject*>(device.release().ptr())};
+}
+
+inline bool is_tensor(PyObject* value) { return PyObject_TypeCheck(value, torch.tensor_type); }
+
+// The stream on which torch would run an op on this device.
+inline void* current_stream(int32_t device_type, int32_t device_index) {
+  void* stream;
+  if (torch.exchange->current_stream(device_type, device_index, &stream)) throw py::error_already_set();
+  return stream;
 }
 
 // A Python string that is made once, which makes looking up an attribute by it several times faster.
@@ -45,6 +54,7 @@ inline void connect() {
 // A tensor's address, shape, strides, type and device. It is valid while the tensor lives and keeps its shape.
 class View : public dlpack::Tensor {
  public:
+  explicit View(const dlpack::Tensor& described) : dlpack::Tensor(described) {}
   explicit View(py::handle tensor) {
     if (torch.exchange->describe(tensor.ptr(), this)) throw py::error_already_set();
   }
@@ -82,39 +92,46 @@ class View : public dlpack::Tensor {
     if (type == dlpack::Type{dlpack::Type::kBFloat, 16}) return Dtype::kBFloat16;
     throw py::type_error("packattn: the compiled kernels take float32, float16 and bfloat16");
   }
-
-  // The stream on which torch would run an op on this tensor.
-  void* stream() const {
-    void* stream;
-    if (torch.exchange->current_stream(device_type, device_index, &stream)) throw py::error_already_set();
-    return stream;
-  }
 };
 
-// Refuses each tensor among `values` whose storage is too small for it, as it is after FSDP has freed a parameter.
-// Other values are passed over, and so are tensors on devices that have no compiled kernel.
-inline void check_storage(const py::tuple& names, const py::tuple& values) {
-  for (size_t index = 0; index < values.size(); ++index) {
-    const py::handle value = PyTuple_GET_ITEM(values.ptr(), index);
-    if (!PyObject_TypeCheck(value.ptr(), torch.tensor_type)) continue;
-    if (!value.attr(PACKATTN_NAME("is_cpu")).cast<bool>() && !value.attr(PACKATTN_NAME("is_cuda")).cast<bool>())
-      continue;
-    auto call = [](py::handle owner, py::handle method) {
-      PyObject* result = PyObject_CallMethodNoArgs(owner.ptr(), method.ptr());
-      if (!result) throw py::error_already_set();
-      return py::reinterpret_steal<py::object>(result);
-    };
-    const auto held = call(call(value, PACKATTN_NAME("untyped_storage")), PACKATTN_NAME("nbytes")).cast<int64_t>();
-    // DLPack itself may refuse a tensor with no storage, and would not name it.
-    if (held == 0 && call(value, PACKATTN_NAME("numel")).cast<int64_t>() == 0) continue;
-    if (held > 0) {
-      const View view(value);
-      const int64_t offset = call(value, PACKATTN_NAME("storage_offset")).cast<int64_t>();
-      if (view.extent() == 0 || (offset + view.extent()) * (view.type.bits / 8) <= held) continue;
+// `check_storage(names, values)` refuses each tensor among `values` whose storage is too small for it, as it is after
+// FSDP has freed a parameter. Other values are passed over, and so are tensors on devices that have no compiled kernel.
+struct CheckStorage {
+  static constexpr char kName[] = "check_storage";
+
+  py::object operator()(Objects arguments, PyObject* keywords) const {
+    if (keywords || arguments.size() != 2 || items(arguments[0]).size() != items(arguments[1]).size())
+      throw py::type_error("packattn: check_storage takes names, and as many values");
+    for (size_t index = 0; PyObject* value : items(arguments[1])) {
+      const py::handle name = items(arguments[0])[index++];
+      if (is_tensor(value)) check(name, value);
     }
-    refuse(names[index], "has a storage of " + std::to_string(held) + " bytes, too few for its shape: was it freed?");
+    return py::none();
   }
-}
+
+  static void check(py::handle name, py::handle tensor) {
+    auto ask = [](py::handle owner, py::handle method) {
+      return checked(PyObject_CallMethodNoArgs(owner.ptr(), method.ptr()));
+    };
+    auto held = [&] {
+      return ask(ask(tensor, PACKATTN_NAME("untyped_storage")), PACKATTN_NAME("nbytes")).cast<int64_t>();
+    };
+    dlpack::Tensor described;
+    if (!torch.exchange->describe(tensor.ptr(), &described)) {
+      const View view(described);
+      if ((view.device_type != dlpack::kCpu && view.device_type != dlpack::kCuda) || view.extent() == 0) return;
+      const int64_t offset = ask(tensor, PACKATTN_NAME("storage_offset")).cast<int64_t>();
+      if ((offset + view.extent()) * (view.type.bits / 8) <= held()) return;
+    } else {
+      // DLPack itself may refuse a tensor with no storage, and would not name it.
+      const py::error_already_set refusal;
+      if (!tensor.attr("is_cpu").cast<bool>() && !tensor.attr("is_cuda").cast<bool>()) return;
+      if (held() > 0) throw refusal;
+      if (tensor.attr("numel")().cast<int64_t>() == 0) return;
+    }
+    refuse(name, "has a storage of " + std::to_string(held()) + " bytes, too few for its shape: was it freed?");
+  }
+};
 
 // Reads the tensors of one call, all of which must be on one kind of device. Python has checked their shapes against
 // each other. An input that a kernel cannot read in place is copied, and the copy lives as long as the reader.

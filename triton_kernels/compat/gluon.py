@@ -7,7 +7,7 @@ from triton.backends.nvidia.compiler import CUDAOptions
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # noqa: F401
 
 
 def _renamed(owner: Any, name: str, former: str) -> Any:
@@ -21,13 +21,6 @@ store_to_global = _renamed(tma, "async_store", "async_copy_shared_to_global")
 
 # Otherwise Triton 3.9 computes all of a step's wgmma descriptors at once, and they spill.
 SCHEDULING = {"sched4reg": True} if hasattr(CUDAOptions, "sched4reg") else {}
-
-
-class UncheckedDescriptor(TensorDescriptor):
-    """Skips the checks that packattn has already made, which take longer than a small pack's kernels."""
-
-    def __post_init__(self) -> None:
-        pass
 
 
 @builtin

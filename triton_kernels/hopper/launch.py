@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
+from packattn.core.replay import empty
 from packattn.triton_kernels import delta as delta_pass
-from packattn.triton_kernels.compat.gluon import UncheckedDescriptor
+from packattn.triton_kernels.compat.launcher import TensorMap
 from packattn.triton_kernels.hopper.config import TILE, configure
 from packattn.triton_kernels.hopper.kernel import OPTIONS, hopper_backward_kernel
 from packattn.triton_kernels.hopper.memory import EXTENT, tile_layout
@@ -23,12 +24,12 @@ def processors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def _clipped(tensor: Tensor, box: list[int], memory: Tensor | None = None) -> UncheckedDescriptor:
+def _clipped(tensor: Tensor, box: list[int], memory: Tensor | None = None) -> TensorMap:
     """The map of a tensor, or of other `memory` with the same shape and strides."""
     memory = tensor if memory is None else memory
     shape, extent, element_bytes = tensor.shape, EXTENT.value, memory.element_size()
     token, head = tensor.stride()[-3:-1]
-    return UncheckedDescriptor(
+    return TensorMap(
         memory,
         [extent + 1, extent + 1, extent, shape[-2], shape[-1]],
         [2**34 // element_bytes - token, token, token, head, 1],
@@ -54,25 +55,21 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
     tokens = batch * query_tokens, batch * key_tokens
     tiles, by_row = config.tiles(*tokens), config.has_rows and not config.tiles_fit(*tokens)
     # Never empty, since a tensor map needs an address.
-    partials = lse.new_empty(query.numel() if by_row else max(tiles * config.panels * tile**2, 4))
-    counters = arguments.slots.new_empty(1 + tiles)
+    partials = empty(lse, query.numel() if by_row else max(tiles * config.panels * tile**2, 4))
+    counters = empty(arguments.slots, 1 + tiles)
     normalisers = delta_pass.prepare(arguments, variant, upstream, gradients, counters, config.short)
     if config.halves == 1:
         portable.backward_short(arguments, variant, upstream, gradients)
     query_box, key_box = [1, 1, config.tokens, config.pack, config.size], [1, 1, tile, 1, config.size]
     panel_box, partial_rows = [*query_box[:4], tile], max(tiles * config.panels, 1) * PARTIAL_BOX[0]
     hopper_backward_kernel.launch(
-        device,
-        (config, out.dtype, arguments.sinks is None, grad_lse is None),
         processors(device),
-        (*plan, arguments.sinks, lse, normalisers, grad_lse, gradients.delta, counters, partials),
         (
+            *(*plan, arguments.sinks, lse, normalisers, grad_lse, gradients.delta, counters, partials),
             *[_clipped(tensor, query_box) for tensor in (query, grad_out)],
             *[_clipped(tensor, key_box) for tensor in (key, value, gradients.key, gradients.value)],
             _clipped(gradients.query, panel_box),
-            UncheckedDescriptor(
-                partials, [partial_rows, PARTIAL_BOX[1]], [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT
-            ),
+            TensorMap(partials, [partial_rows, PARTIAL_BOX[1]], [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT),
             _clipped(gradients.query, panel_box, partials) if config.has_rows else None,
             *(map(_batch_tokens, (query, grad_out, key, value)) if batch > 1 else (0, 0, 0, 0)),
             *(query_tokens, key_tokens, int(by_row), arguments.score_scale, float(arguments.softcap), config),

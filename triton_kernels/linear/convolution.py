@@ -14,6 +14,7 @@ from torch import Tensor
 from packattn.attention.arguments import strides
 from packattn.linear.arguments import Convolution, ConvolutionGradients
 from packattn.linear.paths import Links
+from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.plan.slots import load_spans
 from packattn.triton_kernels.tiles import View
 
@@ -138,6 +139,7 @@ def _convolve(inputs: Inputs, tile: Tile, taps: tl.tuple, V: tl.constexpr) -> tl
     return total
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["row_tokens"])
 def convolution_kernel(inputs: Inputs, out: View, row_tokens: tl.tensor, V: tl.constexpr) -> None:
     tile = _own_tile(inputs, row_tokens, V)
@@ -145,6 +147,7 @@ def convolution_kernel(inputs: Inputs, out: View, row_tokens: tl.tensor, V: tl.c
     _store(out, tile, total * tl.sigmoid(total) if V.silu else total, V)
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["row_tokens"])
 def weight_gradient_kernel(
     inputs: Inputs, grad_out: View, grad_total: View, parts: tl.tensor, row_tokens: tl.tensor, V: tl.constexpr
@@ -166,6 +169,7 @@ def weight_gradient_kernel(
         )
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["row_tokens"])
 def input_gradient_kernel(
     inputs: Inputs, grad_total: View, grad_x: View, row_tokens: tl.tensor, V: tl.constexpr
@@ -208,13 +212,15 @@ def _tiles(x: Tensor) -> tuple[int, int]:
 
 def forward(arguments: Convolution, variant: Variant, out: Tensor) -> None:
     rows, columns = _tiles(out)
-    convolution_kernel[(rows * columns,)](_inputs(arguments), _view(out), out.shape[1], variant, **OPTIONS)
+    convolution_kernel.launch(rows * columns, (_inputs(arguments), _view(out), out.shape[1], variant), OPTIONS)
 
 
 def backward(arguments: Convolution, variant: Variant, grad_out: Tensor, gradients: ConvolutionGradients) -> None:
     (rows, columns), inputs, tokens = _tiles(grad_out), _inputs(arguments), grad_out.shape[1]
     grad_total = _view(torch.empty_like(gradients.x) if arguments.silu else grad_out)
     parts = grad_out.new_empty(rows, variant.width + 1, variant.channels, dtype=torch.float32)
-    weight_gradient_kernel[(rows * columns,)](inputs, _view(grad_out), grad_total, parts, tokens, variant, **OPTIONS)
-    input_gradient_kernel[(rows * columns,)](inputs, grad_total, _view(gradients.x), tokens, variant, **OPTIONS)
+    weight_gradient_kernel.launch(
+        rows * columns, (inputs, _view(grad_out), grad_total, parts, tokens, variant), OPTIONS
+    )
+    input_gradient_kernel.launch(rows * columns, (inputs, grad_total, _view(gradients.x), tokens, variant), OPTIONS)
     torch.sum(parts, 0, out=gradients.taps)

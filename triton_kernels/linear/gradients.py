@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.linear.recurrence import (
     LEAST_LOG_DECAY,
     LEVELS,
@@ -199,6 +200,7 @@ def _store_gates(
         store_gate(gradients.beta, round, chunk, head, part, grad_beta, V)
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["first_head", "heads", "tokens"])
 def gradients_kernel(
     inputs: Inputs,

@@ -1,4 +1,4 @@
-"""Launches linear attention's kernels on the current device and stream.
+"""Launches linear attention's kernels.
 
 The forward is `prepare` and `walk`. The backward keeps nothing from it, and is `prepare`, `walk` and `gradients`.
 """
@@ -74,13 +74,12 @@ def _rounds(arguments: Recurrence, variant: Variant, backward: bool, room: int) 
 
 def _prepare_and_walk(inputs: Inputs, scratch: Scratch, results: Results, round: Round, variant: Variant) -> None:
     batch, tokens = inputs.key_spans.shape[:2]
-    prepare_kernel[(_items(inputs, round, variant),)](
-        inputs, scratch, results, *round, variant, **_options(variant.tuning.prepare)
-    )
+    arguments = inputs, scratch, results, *round, variant
+    prepare_kernel.launch(_items(inputs, round, variant), arguments, _options(variant.tuning.prepare))
     # The slots of long documents come first, and each gets a row of the grid to itself.
     walks = round.heads * variant.value_blocks * (2 if results.out is None else 1)
     grid = walks, min(cdiv(2 * batch * tokens, SLOT_TOKENS), MOST_GRID_ROWS)
-    walk_kernel[grid](inputs, scratch, results, *round, variant, **_options(variant.tuning.walk))
+    walk_kernel.launch(grid, arguments, _options(variant.tuning.walk))
 
 
 def _items(inputs: Inputs, round: Round, variant: Variant) -> int:
@@ -123,6 +122,8 @@ def _differentiate(
     others = Gradients(query, key, gradients.log_decay, gradients.beta)
     for scratch, round in _rounds(arguments, variant, True, room - written.nbytes * variant.delta):
         _prepare_and_walk(inputs, scratch, results, round, variant)
-        gradients_kernel[_items(inputs, round, variant), variant.key_parts](
-            inputs, scratch, results, others, *round, variant, **_options(variant.tuning.gradients)
+        gradients_kernel.launch(
+            (_items(inputs, round, variant), variant.key_parts),
+            (inputs, scratch, results, others, *round, variant),
+            _options(variant.tuning.gradients),
         )

@@ -6,6 +6,7 @@ A document of one chunk has no state. So for such a one this kernel also does th
 import triton
 import triton.language as tl
 
+from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.linear.recurrence import (
     LEVELS,
     decay_to_middle,
@@ -91,6 +92,7 @@ def _finish_alone(
             store_values(results.grad_value, chunk, head, block, grad_values.T, V)
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["first_head", "heads", "tokens"])
 def prepare_kernel(
     inputs: Inputs,

@@ -6,6 +6,7 @@ A program walks one document or tree, for one head and one block of value column
 import triton
 import triton.language as tl
 
+from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.linear.recurrence import (
     by_token,
     dot,
@@ -137,6 +138,7 @@ def _walk_backward(
             grad_state = zeros(COLUMNS, V.key_block)
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["first_head", "heads", "tokens"])
 def walk_kernel(
     inputs: Inputs,

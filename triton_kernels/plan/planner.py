@@ -166,10 +166,10 @@ def plan(documents: Documents, window: tuple[int, int] | None, slots: Tensor) ->
     block = TOKEN_BLOCK.value
     span_blocks = (query_tokens + block - 1) // block + (key_tokens + block - 1) // block if window else 0
     plan_kernel.launch(
-        slots.get_device(),
-        (query_offsets.dtype, key_offsets.dtype, irregular is None),
         CLASSES.value + span_blocks,
-        (query_offsets, key_offsets, irregular, queries, keys, slots),
-        (query_offsets.shape[-1] - 1, batch, query_tokens, key_tokens, *(window or (0, 0))),
+        (
+            *(query_offsets, key_offsets, irregular, queries, keys, slots),
+            *(query_offsets.shape[-1] - 1, batch, query_tokens, key_tokens, *(window or (0, 0))),
+        ),
         OPTIONS,
     )

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from packattn.core.replay import empty
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.plan.planner import DOCUMENT_BLOCK, OPTIONS, find_documents, list_slots
 from packattn.triton_kernels.plan.slots import CLASSES, SLOT_TOKENS, grid_size, load_slot, reach_of, slots_over
@@ -180,22 +181,11 @@ def tree_spans_kernel(
 
 
 def plan_trees(offsets: Tensor, parents: Tensor, window: int, queries: Tensor, keys: Tensor, slots: Tensor) -> None:
-    device, count, tokens = slots.get_device(), parents.shape[0], keys.shape[1]
+    count, tokens = parents.shape[0], keys.shape[1]
     levels = count.bit_length() if window < tokens else 0
-    scratch = slots.new_empty(ANCESTORS.value + levels + 1 if levels else 1, count)
-    relate_kernel.launch(
-        device,
-        (offsets.dtype, parents.dtype),
-        CLASSES.value + (2 if levels else 1),
-        (offsets, parents, scratch, slots),
-        (count, tokens, levels),
-        OPTIONS,
-    )
+    scratch = empty(slots, ANCESTORS.value + levels + 1 if levels else 1, count)
+    programs = CLASSES.value + (2 if levels else 1)
+    relate_kernel.launch(programs, (offsets, parents, scratch, slots, count, tokens, levels), OPTIONS)
     tree_spans_kernel.launch(
-        device,
-        offsets.dtype,
-        grid_size(slots, 1),
-        (offsets, scratch, queries, keys, slots),
-        (count, levels, window),
-        OPTIONS | {"num_warps": 4},
+        grid_size(slots, 1), (offsets, scratch, queries, keys, slots, count, levels, window), OPTIONS | {"num_warps": 4}
     )

@@ -124,4 +124,4 @@ def verify(plan: Plan) -> None:
     queries, keys, slots, cuts = plan
     sizes = slots.shape[0] - HEADER_ROWS, queries.shape[0], queries.shape[1], keys.shape[1]
     flags = int(cuts != ""), int(cuts == "branches")
-    verify_kernel.launch(slots.get_device(), None, grid_size(slots, 1), (queries, keys, slots), sizes + flags, OPTIONS)
+    verify_kernel.launch(grid_size(slots, 1), (queries, keys, slots, *sizes, *flags), OPTIONS)

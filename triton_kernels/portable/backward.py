@@ -7,6 +7,7 @@ programs add to the same gradient.
 import triton
 import triton.language as tl
 
+from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.huge_scores import load_normalisers
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot
 from packattn.triton_kernels.portable.traversal import locate_item, over_key_tiles
@@ -118,6 +119,7 @@ def _key_gradients(
     store_tile(backward.grad_value, keys, grad_value, V, True)
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["query_tokens", "key_tokens", "last_class"])
 def backward_kernel(
     inputs: Inputs,

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot
 from packattn.triton_kernels.portable.traversal import locate_item, over_key_tiles
 from packattn.triton_kernels.tiles import (
@@ -64,6 +65,7 @@ def _attend(
     tl.store(lse + row_offsets(queries, tokens[0], V), largest + tl.log(total), queries.real)
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["query_tokens", "key_tokens", "last_class"])
 def forward_kernel(
     inputs: Inputs,

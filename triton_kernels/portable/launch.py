@@ -1,4 +1,4 @@
-"""Launches the portable attention kernels on the current device and stream."""
+"""Launches the portable attention kernels."""
 
 from torch import Tensor
 
@@ -50,16 +50,10 @@ def _options(tiles: Tiles) -> dict[str, int | None]:
 def forward(arguments: Arguments, variant: Variant, out: Tensor, lse: Tensor, only_irregular: bool = False) -> None:
     tiles = tiles_for(variant).forward
     last_class = IRREGULAR_CLASS if only_irregular else CLASSES - 1
-    forward_kernel[(grid_size(arguments.slots, variant.heads * SLOT_TOKENS // tiles.rows),)](
-        _inputs(arguments),
-        _view(out),
-        lse,
-        *_tokens(arguments),
-        last_class,
-        variant,
-        tiles.rows,
-        tiles.keys,
-        **_options(tiles),
+    forward_kernel.launch(
+        grid_size(arguments.slots, variant.heads * SLOT_TOKENS // tiles.rows),
+        (_inputs(arguments), _view(out), lse, *_tokens(arguments), last_class, variant, tiles.rows, tiles.keys),
+        _options(tiles),
     )
 
 
@@ -77,8 +71,10 @@ def _backward_arguments(
 def backward_short(arguments: Arguments, variant: Variant, upstream: Upstream, gradients: Gradients) -> None:
     """The gradients of the documents that fit the one-pass kernel's tile."""
     short = tiles_for(variant).short
-    one_pass_kernel[(grid_size(arguments.slots, variant.key_heads),)](
-        *_backward_arguments(arguments, upstream, gradients), variant, short.rows, short.keys, **_options(short)
+    one_pass_kernel.launch(
+        grid_size(arguments.slots, variant.key_heads),
+        (*_backward_arguments(arguments, upstream, gradients), variant, short.rows, short.keys),
+        _options(short),
     )
 
 
@@ -101,10 +97,8 @@ def backward_long(
     """The gradients of the documents in the classes up to `last_class`, which the delta pass has prepared."""
     _, _, by_query, by_key = tiles_for(variant)
     sides = by_query.rows, by_query.keys, by_key.rows, by_key.keys
-    backward_kernel[(grid_size(arguments.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2)](
-        *_backward_arguments(arguments, upstream, gradients, normalisers),
-        last_class,
-        variant,
-        *sides,
-        **_options(by_query),
+    backward_kernel.launch(
+        (grid_size(arguments.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2),
+        (*_backward_arguments(arguments, upstream, gradients, normalisers), last_class, variant, *sides),
+        _options(by_query),
     )

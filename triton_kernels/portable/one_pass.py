@@ -7,6 +7,7 @@ nor the lse is read, and each gradient is written once.
 import triton
 import triton.language as tl
 
+from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.plan.slots import load_slot, slots_over
 from packattn.triton_kernels.tiles import (
     Backward,
@@ -30,6 +31,7 @@ from packattn.triton_kernels.weights import (
 )
 
 
+@CachedKernel
 @triton.jit(do_not_specialize=["query_tokens", "key_tokens"])
 def one_pass_kernel(
     inputs: Inputs,

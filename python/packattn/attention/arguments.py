@@ -1,6 +1,5 @@
 """The records in which attention's arguments, results and gradients travel, and what each option must be."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn.functional import pad
 
 from packattn.core.checks import DTYPES, check_like, is_dtensor
 from packattn.core.operator import autocast
+from packattn.core.replay import dense, empty
 from packattn.plan import Plan
 from packattn.plan.verify import with_verified_plan
 
@@ -153,9 +153,9 @@ def for_kernels(arguments: Arguments) -> Arguments:
     if arguments.seed is not None and not arguments.dropout_p:
         arguments = arguments._replace(seed=None)
     if arguments.sinks is not None:
-        arguments = arguments._replace(sinks=arguments.sinks.to(lse_dtype(arguments.query)).contiguous())
+        arguments = arguments._replace(sinks=dense(arguments.sinks, lse_dtype(arguments.query)))
     if arguments.alibi_slopes is not None:
-        arguments = arguments._replace(alibi_slopes=arguments.alibi_slopes.to(lse_dtype(arguments.query)).contiguous())
+        arguments = arguments._replace(alibi_slopes=dense(arguments.alibi_slopes, lse_dtype(arguments.query)))
     return with_verified_plan(arguments)
 
 
@@ -175,8 +175,5 @@ def result_shapes(arguments: Arguments) -> tuple[tuple[int, ...], tuple[int, ...
     return (*batch, tokens, heads, arguments.value.shape[-1]), (*batch, heads, tokens)
 
 
-_empty_like = functools.partial(torch.empty_like, memory_format=torch.contiguous_format)
-
-
 def empty_gradients(arguments: Arguments, lse: Tensor) -> Gradients:
-    return Gradients(*map(_empty_like, (arguments.query, arguments.key, arguments.value, lse)))
+    return Gradients._make(empty(like, *like.shape) for like in (arguments.query, arguments.key, arguments.value, lse))

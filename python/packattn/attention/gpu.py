@@ -12,6 +12,7 @@ from packattn import _C
 from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
 from packattn.attention.checks import Signature
 from packattn.core import machine
+from packattn.core.replay import as_step, dense, dense_copy, empty, replayed, step
 from packattn.triton_kernels.compat import is_tested_triton
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.variant import Variant, variant_for
@@ -56,7 +57,7 @@ def why_not_gluon_backward(signature: Signature) -> str:
 
 def _load_cuda_forward(architecture: int, signature: Signature) -> Forward:
     def launch(arguments: Arguments, variant: Variant, out: Tensor, lse: Tensor) -> None:
-        _C.cuda_forward(architecture, arguments, out, lse, variant.branches, lse.new_empty(1))
+        step(_C.cuda_forward, architecture, arguments, out, lse, variant.branches, empty(lse, 1))
         if variant.holes:
             portable.forward(arguments, variant, out, lse, only_irregular=True)
 
@@ -81,46 +82,50 @@ def load_portable_backward(signature: Signature) -> Backward:
     return _load(_backward, portable.backward, signature)
 
 
-def _load(step: Callable[..., None], launch: Callable[..., None], signature: Signature) -> Callable[..., None]:
+def _load(run: Callable[..., None], launch: Callable[..., None], signature: Signature) -> Callable[..., None]:
     """Bind `_forward` or `_backward` to a kernel. For float32, each call looks at whether torch allows tf32."""
-    exact = functools.partial(step, launch, _variant(signature))
     if signature.dtype != torch.float32:
-        return exact
-    rounded = functools.partial(step, launch, _variant(signature, tf32=True))
-    return lambda *tensors: (rounded if torch.backends.cuda.matmul.fp32_precision == "tf32" else exact)(*tensors)
+        return functools.partial(run, launch, _variant(signature))
+    exact, rounded = (replayed(functools.partial(run, launch, _variant(signature, tf32))) for tf32 in (False, True))
+    return as_step(
+        lambda *tensors: (rounded if torch.backends.cuda.matmul.fp32_precision == "tf32" else exact)(*tensors)
+    )
 
 
 def _forward(launch: Any, variant: Variant, arguments: Arguments, out: Tensor, lse: Tensor) -> None:
-    if not (out.numel() and arguments.key.numel()):
-        out.zero_()
-        lse.fill_(-torch.inf) if arguments.sinks is None else lse.copy_(arguments.sinks[:, None])
-        return
-    with machine.on_gpu(out.get_device()):
+    if out.numel() and arguments.key.numel():
         launch(_with_readable_inputs(arguments, variant), variant, out, lse)
+    else:
+        step(_forward_without_pairs, arguments.sinks, out, lse)
+
+
+def _forward_without_pairs(sinks: Tensor | None, out: Tensor, lse: Tensor) -> None:
+    out.zero_()
+    lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
 
 
 def _backward(launch: Any, variant: Variant, arguments: Arguments, upstream: Upstream, gradients: Gradients) -> None:
     grad_out, grad_lse, out, lse = upstream
     if not (out.numel() and arguments.key.numel()):
-        for gradient in gradients:
-            gradient.zero_()
-        if grad_lse is not None:
-            gradients.delta.sub_(grad_lse)
+        step(_backward_without_pairs, grad_lse, gradients)
         return
-    if not _is_upstream_readable(upstream, variant.alignment):
-        upstream = Upstream(
-            grad_out=readable(grad_out, variant.alignment),
-            grad_lse=None if grad_lse is None else grad_lse.contiguous(),
-            out=readable(out.contiguous(), variant.alignment),
-            lse=lse.contiguous(),
-        )
-    with machine.on_gpu(out.get_device()):
-        launch(_with_readable_inputs(arguments, variant), variant, upstream, gradients)
+    upstream = Upstream(
+        grad_out=readable(grad_out, variant.alignment),
+        grad_lse=None if grad_lse is None else dense(grad_lse),
+        out=readable(dense(out), variant.alignment),
+        lse=dense(lse),
+    )
+    launch(_with_readable_inputs(arguments, variant), variant, upstream, gradients)
+
+
+def _backward_without_pairs(grad_lse: Tensor | None, gradients: Gradients) -> None:
+    for gradient in gradients:
+        gradient.zero_()
+    if grad_lse is not None:
+        gradients.delta.sub_(grad_lse)
 
 
 def _with_readable_inputs(arguments: Arguments, variant: Variant) -> Arguments:
-    if _are_readable(variant.alignment, arguments.query, arguments.key, arguments.value):
-        return arguments
     return arguments._replace(
         query=readable(arguments.query, variant.alignment),
         key=readable(arguments.key, variant.alignment),
@@ -130,18 +135,7 @@ def _with_readable_inputs(arguments: Arguments, variant: Variant) -> Arguments:
 
 def readable(tensor: Tensor, alignment: int) -> Tensor:
     """The tensor, or a copy if the kernels cannot read it where it lies."""
-    return tensor if _are_readable(alignment, tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
-
-
-@_C.Memo
-def _are_readable(alignment: int, *tensors: Tensor) -> bool:
-    return all(_is_readable(tensor, alignment) for tensor in tensors)
-
-
-@_C.Memo
-def _is_upstream_readable(upstream: Upstream, alignment: int) -> bool:
-    dense = all(each is None or each.is_contiguous() for each in (upstream.grad_lse, upstream.out, upstream.lse))
-    return dense and _is_readable(upstream.grad_out, alignment) and _is_readable(upstream.out, alignment)
+    return tensor if _is_readable(tensor, alignment) else dense_copy(tensor)
 
 
 def _is_readable(tensor: Tensor, alignment: int) -> bool:

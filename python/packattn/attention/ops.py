@@ -1,69 +1,49 @@
 """The ops `attend` and `attend_backward`: check, allocate, and launch the kernel that the table gives."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from packattn import _C
 from packattn.attention import table
 from packattn.attention.arguments import Arguments, Upstream, empty_gradients, for_kernels, lse_dtype, result_shapes
-from packattn.attention.checks import Signature, check, check_upstream
+from packattn.attention.checks import check, check_upstream
 from packattn.core.operator import Operator
+from packattn.core.replay import empty, step
 
 
-class Checked(NamedTuple):
-    """What a call needs to know of its arguments' metadata."""
-
-    signature: Signature
-    out_shape: tuple[int, ...]
-    lse_shape: tuple[int, ...]
-    lse_dtype: torch.dtype
-
-
-def _check(arguments: Arguments, upstream: Upstream | None = None) -> Checked:
-    signature = check(arguments)
-    if upstream is not None:
-        check_upstream(arguments, upstream)
-    return Checked(signature, *result_shapes(arguments), lse_dtype(arguments.query))
-
-
-_check_once = _C.Memo(_check)
-
-
-def _empty_results(query: Tensor, checked: Checked) -> tuple[Tensor, Tensor]:
-    # torch parses sizes faster as arguments than as a tuple.
-    return query.new_empty(*checked.out_shape), query.new_empty(*checked.lse_shape, dtype=checked.lse_dtype)
+def _empty_results(arguments: Arguments) -> tuple[Tensor, Tensor]:
+    query, (out_shape, lse_shape) = arguments.query, result_shapes(arguments)
+    return empty(query, *out_shape), empty(query, *lse_shape, dtype=lse_dtype(query))
 
 
 def _forward(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    checked = _check_once(arguments)
-    out, lse = results = _empty_results(arguments.query, checked)
-    table.choose_forward(checked.signature).launch(for_kernels(arguments), out, lse)
-    return results
+    kernel = table.choose_forward(check(arguments))
+    out, lse = _empty_results(arguments)
+    kernel.launch(for_kernels(arguments), out, lse)
+    return out, lse
 
 
 def _fake_forward(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    return _empty_results(arguments.query, _check(arguments))
+    check(arguments)
+    return _empty_results(arguments)
 
 
-def _backward(arguments: Arguments, upstream: Upstream) -> tuple[Tensor, ...]:
-    kernel = table.choose_backward(_check_once(arguments, upstream).signature)
+def _backward(arguments: Arguments, upstream: Upstream) -> tuple[Tensor | None, ...]:
+    kernel = table.choose_backward(check(arguments))
+    check_upstream(arguments, upstream)
     arguments, gradients = for_kernels(arguments), empty_gradients(arguments, upstream.lse)
     kernel.launch(arguments, upstream, gradients)
-    grad_sinks = _sink_gradient(arguments.sinks, upstream.lse, gradients.delta)
+    sinks = arguments.sinks
+    grad_sinks = None if sinks is None else step(_sink_gradient, sinks, upstream.lse, gradients.delta)
     return gradients.query, gradients.key, gradients.value, grad_sinks
 
 
-def _fake_backward(arguments: Arguments, upstream: Upstream) -> tuple[Tensor, ...]:
+def _fake_backward(arguments: Arguments, upstream: Upstream) -> tuple[Tensor | None, ...]:
     gradients, sinks = empty_gradients(arguments, upstream.lse), arguments.sinks
-    return gradients.query, gradients.key, gradients.value, upstream.lse.new_empty(0 if sinks is None else sinks.shape)
+    return gradients.query, gradients.key, gradients.value, None if sinks is None else empty(upstream.lse, *sinks.shape)
 
 
-def _sink_gradient(sinks: Tensor | None, lse: Tensor, delta: Tensor) -> Tensor:
+def _sink_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """A sink is a key whose value is zero, so its score's gradient in each row is its probability times `-delta`."""
-    if sinks is None:
-        return lse.new_empty(0)
     # A sink of -inf has no weight, even in a row whose lse is -inf too.
     weights = (sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
     terms = (weights * delta).movedim(-2, 0).flatten(1)

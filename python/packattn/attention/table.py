@@ -1,7 +1,8 @@
 """The table of attention's kernels, fastest first.
 
 A forward kernel is launched as `launch(arguments, out, lse)`, and a backward one as `launch(arguments, upstream,
-gradients)`. Each writes every element of the contiguous tensors that it is given to fill.
+gradients)`. Each writes every element of the contiguous tensors that it is given to fill, and keeps the rules of
+`core/replay.py`: it is one step, or is made of steps.
 """
 
 import functools
@@ -15,6 +16,7 @@ from packattn.attention import cpu, reference
 from packattn.attention.checks import Signature
 from packattn.core import machine
 from packattn.core.checks import DTYPES
+from packattn.core.replay import as_step
 from packattn.core.table import Choice, Kernel, choose
 
 HALF = (torch.bfloat16, torch.float16)
@@ -37,15 +39,15 @@ def _gpu(name: str) -> Callable[[Signature], Any]:
 
 
 FORWARD: tuple[Kernel, ...] = (
-    Kernel("C++", lambda _: cpu.forward, ["cpu"], HALF_AND_SINGLE, GENERAL),
+    Kernel("C++", lambda _: as_step(cpu.forward), ["cpu"], HALF_AND_SINGLE, GENERAL),
     # The CUDA kernels take each row's maximum before they scale it, so their scale must be positive.
     Kernel("CUDA wgmma", _gpu("load_wgmma_forward"), ["cuda"], HALF, CUDA, _gpu("why_not_wgmma_forward")),
     Kernel("CUDA mma.sync", _gpu("load_mma_forward"), ["cuda"], HALF, CUDA, _gpu("why_not_mma_forward")),
     Kernel("portable Triton", _gpu("load_portable_forward"), ["cuda"], HALF_AND_SINGLE, GENERAL),
-    Kernel("PyTorch reference", lambda _: reference.forward, None, DTYPES, GENERAL),
+    Kernel("PyTorch reference", lambda _: as_step(reference.forward), None, DTYPES, GENERAL),
 )
 BACKWARD: tuple[Kernel, ...] = (
-    Kernel("C++", lambda _: cpu.backward, ["cpu"], HALF_AND_SINGLE, GENERAL),
+    Kernel("C++", lambda _: as_step(cpu.backward), ["cpu"], HALF_AND_SINGLE, GENERAL),
     Kernel(
         "Gluon wgmma",
         _gpu("load_gluon_backward"),
@@ -55,7 +57,7 @@ BACKWARD: tuple[Kernel, ...] = (
         _gpu("why_not_gluon_backward"),
     ),
     Kernel("portable Triton", _gpu("load_portable_backward"), ["cuda"], HALF_AND_SINGLE, GENERAL),
-    Kernel("PyTorch reference", lambda _: reference.backward, None, DTYPES, GENERAL),
+    Kernel("PyTorch reference", lambda _: as_step(reference.backward), None, DTYPES, GENERAL),
 )
 
 

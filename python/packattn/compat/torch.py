@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 from packattn.compat import find
 
 assert_async = find("torch:_assert_async", "a check of values on the device")
-current_device = find("torch._C:_cuda_getDevice", "the quick look at the current GPU", torch.cuda.current_device)
 is_profiling = find("torch.autograd:_profiler_enabled", "the eager backward", lambda: True)
 any_requires_grad = find("torch._C:_any_requires_grad", "skipping autograd for constants", lambda *values: True)
 

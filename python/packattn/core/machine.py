@@ -1,21 +1,17 @@
 """What this machine can run: the CPU's instruction set, Triton, and this build's CUDA kernels."""
 
-import contextlib
 import ctypes
 import enum
 import functools
 import subprocess
 import warnings
-from typing import Any
 
 import torch
 
 from packattn import _C
-from packattn.compat.torch import current_device
 
 # ROCm's devices are called "cuda" too.
 CUDA_IS_NVIDIA = torch.version.hip is None
-_ALREADY_THERE = contextlib.nullcontext()
 
 
 def kind(device: torch.device) -> str:
@@ -40,11 +36,6 @@ def instruction_set(dtype: torch.dtype) -> InstructionSet:
     if capability == "AVX512" and dtype == torch.bfloat16 and torch.cpu.get_capabilities()["avx512_bf16"]:
         return InstructionSet.AVX512_BF16
     return InstructionSet.__members__.get(capability, InstructionSet.PORTABLE)
-
-
-def on_gpu(index: int) -> contextlib.AbstractContextManager[Any]:
-    """Kernels launch on the current GPU, so make this one current."""
-    return _ALREADY_THERE if current_device() == index else torch.cuda.device(index)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from torch import DispatchKeySet, Tensor
 from packattn import _C
 from packattn.compat import torch as compat
 from packattn.core import library
+from packattn.core.replay import empty, replayed, step
 
 _TENSORS = {Tensor: "Tensor", Tensor | None: "Tensor?"}
 _SCHEMA_TYPES = _TENSORS | {float: "float", float | None: "float?", int: "int", bool: "bool", str: "str"}
@@ -32,9 +33,9 @@ class Operator:
             differentiable result, and then each result that it needs, by name. A gradient that is not optional is
             made of zeros when there is none, and then needs its result too, unless it is the only gradient.
         differentiable: The arguments that have gradients.
-        forward: Checks the arguments, and returns the results.
+        forward: Checks the arguments, and returns the results. It and `backward` keep the rules of `replay.py`.
         backward: Checks the arguments and `upstream`, and returns a gradient for each of `differentiable`. That of an
-            absent argument is an empty tensor.
+            absent argument may be None, for which the op returns an empty tensor.
         fake_forward, fake_backward: The same for fake tensors, with results that are unwritten.
     """
 
@@ -47,12 +48,13 @@ class Operator:
         upstream: Any,
         differentiable: Sequence[str],
         forward: Callable[[Any], Any],
-        backward: Callable[[Any, Any], tuple[Tensor, ...]],
+        backward: Callable[[Any, Any], Sequence[Tensor | None]],
         fake_forward: Callable[[Any], Any],
-        fake_backward: Callable[[Any, Any], tuple[Tensor, ...]],
+        fake_backward: Callable[[Any, Any], Sequence[Tensor | None]],
     ) -> None:
         self.name, self._arguments, self._upstream = name, arguments, upstream
         self._forward, self._backward = forward, backward
+        self._run, self._run_backward = replayed(self._checked_forward), replayed(self._flat_backward)
         self.op = library.define(
             f"{name}({_declare(arguments)}) -> ({', '.join(f'Tensor {result}' for result in results)})",
             lambda *inputs: self._run(arguments(*inputs)),
@@ -61,8 +63,8 @@ class Operator:
         self.backward_op = library.define(
             f"{name}_backward({_declare(upstream)}, {_declare(arguments)}) "
             f"-> ({', '.join(['Tensor'] * len(differentiable))})",
-            lambda *inputs: self._run_flat_backward(inputs),
-            lambda *inputs: fake_backward(*self.split_backward_inputs(inputs)),
+            lambda *inputs: self._run_backward(inputs),
+            lambda *inputs: _without_none(fake_backward(*self.split_backward_inputs(inputs)), inputs[0]),
         )
         self._apply = self._make_apply(results, differentiable)
         library.implement(name, lambda keyset, *inputs: self.call(keyset, arguments(*inputs)), "Autograd", True)
@@ -79,19 +81,19 @@ class Operator:
         count = len(self._upstream._fields)
         return self._arguments(*inputs[count:]), self._upstream(*inputs[:count])
 
-    def _run(self, arguments: Any) -> Any:
-        _C.check_storage(arguments._fields, arguments)
+    def _checked_forward(self, arguments: Any) -> Any:
+        step(_C.check_storage, arguments._fields, tuple(arguments))
         return self._forward(arguments)
 
-    def _run_backward(self, arguments: Any, upstream: Any) -> tuple[Tensor, ...]:
-        _C.check_storage(arguments._fields + upstream._fields, arguments + upstream)
+    def _checked_backward(self, arguments: Any, upstream: Any) -> Sequence[Tensor | None]:
+        step(_C.check_storage, arguments._fields + upstream._fields, arguments + upstream)
         return self._backward(arguments, upstream)
 
-    def _run_flat_backward(self, inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        return self._run_backward(*self.split_backward_inputs(inputs))
+    def _flat_backward(self, inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        return _without_none(self._checked_backward(*self.split_backward_inputs(inputs)), inputs[0])
 
     def _call_backward(self, keyset: DispatchKeySet, *inputs: Any) -> Any:
-        run = self._run_flat_backward if compat.is_plain(keyset) else compat.below_autograd(self.backward_op, keyset)
+        run = self._run_backward if compat.is_plain(keyset) else compat.below_autograd(self.backward_op, keyset)
         return _apply_backward(run, *inputs) if _is_tracked(keyset, inputs) else run(inputs)
 
     def _make_apply(self, results: Sequence[str], differentiable: Sequence[str]) -> Callable[..., Any]:
@@ -125,24 +127,32 @@ class Operator:
             ctx.options, ctx.plain = pick_options(arguments), plain
             return returned
 
-        def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
-            kept = ctx.saved_tensors
+        def differentiate(plain: bool, needed: Any, given: Any, kept: Any, options: Any) -> tuple[Tensor | None, ...]:
             found: list[Tensor | None] = [None] * len(inputs)
-            plain = ctx.plain and _is_plain_backward(given, kept)
             for index, result in required:
                 if given[index] is None:
                     if all(grad is None for grad in given):
                         return tuple(found)
                     given = *given[:index], torch.zeros_like(kept[saved.index(result)]), *given[index + 1 :]
-            values = given + kept + ctx.options
+            values = given + kept + options
             arguments = self._arguments(*[values[index] for index in to_arguments])
             upstream = self._upstream(*[values[index] for index in to_upstream])
-            gradients = self._run_backward(arguments, upstream) if plain else self.backward_op(*upstream, *arguments)
-            needed = ctx.needs_input_grad
+            gradients = (
+                self._checked_backward(arguments, upstream) if plain else self.backward_op(*upstream, *arguments)
+            )
             for position, gradient in zip(positions, gradients, strict=True):
                 if needed[position]:
                     found[position] = gradient
             return tuple(found)
+
+        differentiate_plainly = replayed(differentiate)
+
+        def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
+            kept = ctx.saved_tensors
+            plain = ctx.plain and _is_plain_backward(given, kept)
+            return (differentiate_plainly if plain else differentiate)(
+                plain, ctx.needs_input_grad, given, kept, ctx.options
+            )
 
         # The profiler and `grad_fn` show this name.
         title = f"packattn_{self.name}".title().replace("_", "")
@@ -158,6 +168,10 @@ def autocast(*tensors: Tensor) -> Sequence[Tensor]:
         return tensors
     dtype = torch.get_autocast_dtype(device_type)
     return [each.to(dtype) if each.is_floating_point() and each.dtype != torch.float64 else each for each in tensors]
+
+
+def _without_none(gradients: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(empty(like, 0) if gradient is None else gradient for gradient in gradients)
 
 
 def _declare(record: Any) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from torch import Tensor
 
 from packattn.attention.gpu import readable
-from packattn.core import machine
 from packattn.linear.arguments import Convolution, ConvolutionGradients, Recurrence, RecurrenceGradients
 from packattn.linear.checks import ConvolutionSignature, RecurrenceSignature
 from packattn.triton_kernels.linear import convolution, launch
@@ -44,11 +43,10 @@ def _convolve(
 ) -> None:
     x, bias = readable(arguments.x[:, :, None], variant.alignment)[:, :, 0], arguments.bias
     arguments = arguments._replace(x=x, bias=None if bias is None else _dense(bias))
-    with machine.on_gpu(out.get_device()):
-        if gradients is None:
-            convolution.forward(arguments, variant, out)
-        else:
-            convolution.backward(arguments, variant, readable(out[:, :, None], variant.alignment)[:, :, 0], gradients)
+    if gradients is None:
+        convolution.forward(arguments, variant, out)
+    else:
+        convolution.backward(arguments, variant, readable(out[:, :, None], variant.alignment)[:, :, 0], gradients)
 
 
 def _recur(variant: Variant, arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None) -> None:
@@ -59,8 +57,7 @@ def _recur(variant: Variant, arguments: Recurrence, out: Tensor, gradients: Recu
         log_decay=_dense(arguments.log_decay),
         beta=None if arguments.beta is None else _dense(arguments.beta),
     )
-    with machine.on_gpu(out.get_device()):
-        if gradients is None:
-            launch.forward(arguments, variant, out)
-        else:
-            launch.backward(arguments, variant, readable(out, variant.alignment), gradients)
+    if gradients is None:
+        launch.forward(arguments, variant, out)
+    else:
+        launch.backward(arguments, variant, readable(out, variant.alignment), gradients)

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from packattn import _C
 from packattn.core.checks import check_like
 from packattn.core.operator import Operator
+from packattn.core.replay import as_step, replayed
 from packattn.core.table import Choice
 from packattn.linear import table
 from packattn.linear.arguments import Convolution, ConvolutionGradients, Recurrence, RecurrenceGradients, Upstream
 from packattn.linear.checks import check_convolution, check_recurrence
 from packattn.linear.paths import with_verified_paths
 
-_check_convolution_once, _check_recurrence_once = _C.Memo(check_convolution), _C.Memo(check_recurrence)
+_check_convolution_once, _check_recurrence_once = replayed(check_convolution), replayed(check_recurrence)
 
 
 def _empty(like: Tensor) -> Tensor:
@@ -76,8 +76,8 @@ CONVOLVE = Operator(
     results=("out",),
     upstream=Upstream,
     differentiable=("x", "weight", "bias"),
-    forward=_convolve,
-    backward=_convolve_backward,
+    forward=as_step(_convolve),
+    backward=as_step(_convolve_backward),
     fake_forward=_fake_convolve,
     fake_backward=_empty_convolution_gradients,
 )
@@ -129,8 +129,8 @@ RECUR = Operator(
     results=("out",),
     upstream=Upstream,
     differentiable=RecurrenceGradients._fields,
-    forward=_recur,
-    backward=_recur_backward,
+    forward=as_step(_recur),
+    backward=as_step(_recur_backward),
     fake_forward=_fake_recur,
     fake_backward=_empty_recurrence_gradients,
 )

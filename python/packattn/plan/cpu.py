@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from packattn import _C
+from packattn.core.replay import as_step
 from packattn.plan.format import Plan, empty_intervals_plan
 
-plan_offsets, plan_trees = _C.cpu_plan_offsets, _C.cpu_plan_trees
+plan_offsets, plan_trees = as_step(_C.cpu_plan_offsets), as_step(_C.cpu_plan_trees)
 list_slots, verify = _C.cpu_list_slots, _C.cpu_verify_plan
 
 

@@ -16,6 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from packattn.core.replay import empty, step
+
 # csrc/params.h mirrors these.
 SLOT_TOKENS = 128
 SLOT_WORDS = 8
@@ -74,7 +76,7 @@ def count_slot_rows(batch: int, documents: int, query_tokens: int, key_tokens: i
 
 def empty_slots(batch: int, documents: int, query_tokens: int, key_tokens: int, device: torch.device) -> Tensor:
     rows = count_slot_rows(batch, documents, query_tokens, key_tokens)
-    return torch.empty(rows, SLOT_WORDS, dtype=torch.int32, device=device)
+    return step(torch.empty, rows, SLOT_WORDS, dtype=torch.int32, device=device)
 
 
 def empty_plan(
@@ -82,14 +84,14 @@ def empty_plan(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The unwritten tensors of a plan for one row."""
     slots = empty_slots(1, documents, query_tokens, key_tokens, device)
-    return slots.new_empty(1, query_tokens, 2), slots.new_empty(1, key_tokens, 2), slots
+    return empty(slots, 1, query_tokens, 2), empty(slots, 1, key_tokens, 2), slots
 
 
 def empty_intervals_plan(first: Tensor, key_tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """The same for a mask of `[B, Tq]` intervals, which has room for two documents a query."""
     batch, query_tokens = first.shape
     slots = empty_slots(batch, 2 * query_tokens, query_tokens, key_tokens, first.device)
-    return slots.new_empty(batch, query_tokens, 2), slots.new_empty(batch, key_tokens, 2), slots
+    return empty(slots, batch, query_tokens, 2), empty(slots, batch, key_tokens, 2), slots
 
 
 def read_documents(slots: Tensor) -> list[Document]:

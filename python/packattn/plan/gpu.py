@@ -4,17 +4,14 @@ import torch
 from torch import Tensor
 
 from packattn import _C
-from packattn.core.machine import on_gpu
-from packattn.plan.format import Documents, Plan
+from packattn.core.replay import dense, step
+from packattn.plan.format import Documents
 from packattn.triton_kernels.plan import planner, trees
-from packattn.triton_kernels.plan.verify import verify as launch_verify
+from packattn.triton_kernels.plan.verify import verify  # noqa: F401
 
 
-def _take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
-    """Bring an argument to the GPU without blocking."""
-    if tensor.is_cuda:
-        return tensor.contiguous()
-    with on_gpu(device.index):
+def _copy_to_gpu(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"packattn: {name} must be on the GPU in a CUDA graph, which would not see it change")
     # A pinned copy of its own, so that the caller may change theirs while this one is in flight.
@@ -22,10 +19,15 @@ def _take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
+def _take(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    """Bring an argument to the GPU without blocking."""
+    return dense(tensor) if tensor.is_cuda else step(_copy_to_gpu, name, tensor, device)
+
+
 def _take_offsets(name: str, offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
     """The same for offsets. Those on the CPU are checked here, and those on the GPU by the planner."""
     if offsets.is_cpu:
-        _C.check_offsets(name, offsets, tokens)
+        step(_C.check_offsets, name, offsets, tokens)
     return _take(name, offsets, device)
 
 
@@ -42,24 +44,16 @@ def plan_offsets(
     query_offsets = key_offsets = _take_offsets("cu_seqlens", cu_seqlens, queries.shape[1], device)
     if cu_seqlens_k is not None:
         key_offsets = _take_offsets("cu_seqlens_k", cu_seqlens_k, keys.shape[1], device)
-    with on_gpu(device.index):
-        planner.plan(Documents(queries, keys, query_offsets, key_offsets, None), window, slots)
+    planner.plan(Documents(queries, keys, query_offsets, key_offsets, None), window, slots)
 
 
 def list_slots(documents: Documents, slots: Tensor) -> None:
-    with on_gpu(slots.get_device()):
-        planner.plan(documents, None, slots)
+    planner.plan(documents, None, slots)
 
 
 def plan_trees(cu_seqlens: Tensor, parents: Tensor, window: int, queries: Tensor, keys: Tensor, slots: Tensor) -> None:
     device = slots.device
     offsets = _take_offsets("cu_seqlens", cu_seqlens, keys.shape[1], device)
     if parents.is_cpu:
-        _C.check_parents(parents)
-    with on_gpu(device.index):
-        trees.plan_trees(offsets, _take("parents", parents, device), window, queries, keys, slots)
-
-
-def verify(plan: Plan) -> None:
-    with on_gpu(plan.slots.get_device()):
-        launch_verify(plan)
+        step(_C.check_parents, parents)
+    trees.plan_trees(offsets, _take("parents", parents, device), window, queries, keys, slots)

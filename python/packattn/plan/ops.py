@@ -9,6 +9,7 @@ from torch import Tensor
 from packattn import _C
 from packattn.core import library
 from packattn.core.checks import is_dtensor
+from packattn.core.replay import replayed, step
 from packattn.plan import checks, intervals, offsets, trees
 from packattn.plan.format import Plan, empty_intervals_plan, empty_plan
 from packattn.plan.verify import seal
@@ -65,8 +66,9 @@ def _whole(indices: Any) -> Any:
     return indices.full_tensor() if is_dtensor(indices) else indices
 
 
+@replayed
 def _plan(*arguments: Any) -> Parts:
-    return seal(*offsets.plan_offsets(*arguments), "")
+    return step(seal, *offsets.plan_offsets(*arguments), "")
 
 
 def _plan_fake(
@@ -82,8 +84,9 @@ def _plan_fake(
     return empty_plan(cu_seqlens.shape[0] - 1, query_tokens, key_tokens, device)
 
 
+@replayed
 def _plan_tree(*arguments: Any) -> Parts:
-    return seal(*trees.plan_tree(*arguments), "branches")
+    return step(seal, *trees.plan_tree(*arguments), "branches")
 
 
 def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:

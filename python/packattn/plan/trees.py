@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from packattn import _C
+from packattn.core.replay import step
 from packattn.plan import checks, planners
 from packattn.plan.format import empty_plan, window_side
-
-_check = _C.Memo(checks.check_tree)
 
 
 def plan_tree(
     cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _C.check_storage(("cu_seqlens", "parents"), (cu_seqlens, parents))
-    _check(cu_seqlens, parents, tokens, window, device)
+    step(_C.check_storage, ("cu_seqlens", "parents"), (cu_seqlens, parents))
+    checks.check_tree(cu_seqlens, parents, tokens, window, device)
     planner, home = planners.for_device(device)
     queries, keys, slots = empty_plan(parents.shape[0], tokens, tokens, home)
     planner.plan_trees(cu_seqlens, parents, window_side(window), queries, keys, slots)

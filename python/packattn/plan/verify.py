@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from packattn.compat.torch import count_writes
+from packattn.core.replay import dense_copy, step
 from packattn.plan import planners
 from packattn.plan.format import Plan
 
@@ -25,23 +26,29 @@ def with_verified_plan(record: Record) -> Record:
 
     A bad plan raises `ValueError`, or on a GPU a device-side assertion.
     """
-    queries, keys, slots, cuts = record.queries, record.keys, record.slots, record.cuts
-    try:
-        its_queries, its_keys, its_cuts, writes = slots.packattn_seal
-        if (
-            its_queries is queries
-            and its_keys is keys
-            and (its_cuts, writes) == (cuts, count_writes(queries, keys, slots))
-        ):
-            return record
-    except AttributeError:
-        pass
-    queries, keys, slots = map(_dense_and_aligned, (queries, keys, slots))
-    planner, home = planners.for_device(slots.device)
-    planner.verify(Plan(queries.to(home), keys.to(home), slots.to(home), cuts))
-    seal(queries, keys, slots, cuts)
+    queries, keys, slots = map(_dense_and_aligned, (record.queries, record.keys, record.slots))
+    step(_verify_unless_sealed, queries, keys, slots, record.cuts)
+    if queries is record.queries and keys is record.keys and slots is record.slots:
+        return record
     return record._replace(queries=queries, keys=keys, slots=slots)
 
 
+def _verify_unless_sealed(queries: Tensor, keys: Tensor, slots: Tensor, cuts: str) -> None:
+    try:
+        its_queries, its_keys, its_cuts, writes = slots.packattn_seal  # type: ignore[attr-defined]
+        if (
+            its_queries is queries
+            and its_keys is keys
+            and its_cuts == cuts
+            and writes == count_writes(queries, keys, slots)
+        ):
+            return
+    except AttributeError:
+        pass
+    planner, home = planners.for_device(slots.device)
+    planner.verify(Plan(queries.to(home), keys.to(home), slots.to(home), cuts))
+    seal(queries, keys, slots, cuts)
+
+
 def _dense_and_aligned(part: Tensor) -> Tensor:
-    return part if part.is_contiguous() and part.data_ptr() % 16 == 0 else part.new_empty(part.shape).copy_(part)
+    return part if part.is_contiguous() and part.data_ptr() % 16 == 0 else dense_copy(part)
