@@ -13,7 +13,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 struct Exponential {
   Floats power, excess;
 
-  explicit Exponential(Floats x) {
+  [[gnu::always_inline]] explicit Exponential(Floats x) {
     constexpr float kLog2E = 1.44269504f;
     // Adding this rounds to a whole number, and leaves that number's biased exponent in the lowest bits.
     constexpr float kRound = 0x1.8p23f + 127;
