@@ -22,7 +22,7 @@ target_link_options(_C PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>
 # CPU kernels
 
 target_sources(_C PRIVATE csrc/cpu/attention.cpp csrc/cpu/intervals.cpp csrc/cpu/plan.cpp csrc/cpu/schedule.cpp)
-target_sources(_C PRIVATE csrc/cpu/threads.cpp csrc/cpu/linear/linear.cpp)
+target_sources(_C PRIVATE csrc/cpu/scratch.cpp csrc/cpu/threads.cpp csrc/cpu/linear/linear.cpp)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Clang's own OpenMP runtime is not the one that torch runs on.
   target_compile_options(_C PRIVATE -fopenmp)

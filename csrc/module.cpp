@@ -9,6 +9,7 @@
 #include "python/launcher.h"
 #include "python/linear.h"
 #include "python/replay.h"
+#include "python/tasks.h"
 #include "python/tensors.h"
 
 namespace packattn::python {
@@ -132,13 +133,15 @@ Struct read_attention(Reader& reader, py::handle arguments, py::handle out, py::
   return attention;
 }
 
+template <bool kAllLean>
 void forward_on_cpu(py::handle arguments, py::handle out, py::handle lse, int instruction_set, int threads) {
   Reader reader(dlpack::kCpu);
   const auto attention = read_attention<cpu::Attention>(reader, arguments, out, lse);
   const py::gil_scoped_release unlocked;
-  cpu::attend(attention, nullptr, cpu::InstructionSet(instruction_set), threads);
+  cpu::attend(attention, nullptr, cpu::InstructionSet(instruction_set), threads, kAllLean);
 }
 
+template <bool kAllLean>
 void backward_on_cpu(py::handle arguments, py::handle upstream, py::handle written, int instruction_set, int threads) {
   Reader reader(dlpack::kCpu);
   const auto attention = read_attention<cpu::Attention>(reader, arguments, upstream.attr(PACKATTN_NAME("out")),
@@ -151,7 +154,14 @@ void backward_on_cpu(py::handle arguments, py::handle upstream, py::handle writt
   reader.field(written, PACKATTN_NAME("value"), gradients.value);
   reader.field(written, PACKATTN_NAME("delta"), gradients.delta);
   const py::gil_scoped_release unlocked;
-  cpu::attend(attention, &gradients, cpu::InstructionSet(instruction_set), threads);
+  cpu::attend(attention, &gradients, cpu::InstructionSet(instruction_set), threads, kAllLean);
+}
+
+py::tuple list_tasks_on_cpu(py::handle arguments, py::handle out, py::handle lse, bool backward, int instruction_set,
+                            int threads) {
+  Reader reader(dlpack::kCpu);
+  return list_tasks(read_attention<cpu::Attention>(reader, arguments, out, lse), backward,
+                    cpu::InstructionSet(instruction_set), threads);
 }
 
 #ifdef PACKATTN_CUDA
@@ -188,8 +198,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_plan_trees", &plan_trees_on_cpu);
   module.def("cpu_verify_plan", &verify_plan_on_cpu);
 
-  module.def("cpu_forward", &forward_on_cpu);
-  module.def("cpu_backward", &backward_on_cpu);
+  module.def("cpu_forward", &forward_on_cpu<false>);
+  module.def("cpu_backward", &backward_on_cpu<false>);
+  module.def("cpu_lean_forward", &forward_on_cpu<true>);
+  module.def("cpu_lean_backward", &backward_on_cpu<true>);
+  module.def("cpu_list_tasks", &list_tasks_on_cpu);
   module.def("cpu_convolve", &convolve_on_cpu);
   module.def("cpu_recur", &recur_on_cpu);
 #ifdef PACKATTN_CUDA

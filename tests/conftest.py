@@ -97,3 +97,10 @@ class Mode:
 def mode(request):
     torch.compiler.reset()
     return Mode(request.param == "compiled")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

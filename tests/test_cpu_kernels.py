@@ -27,13 +27,6 @@ def each_build(monkeypatch, instruction_set):
     monkeypatch.setattr(machine, "instruction_set", lambda dtype: instruction_set)
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.usefixtures("each_build")
 @pytest.mark.parametrize(("instruction_set", "dtype"), BUILDS)
 class TestEachBuild:

@@ -28,12 +28,17 @@ void advise_results(const Attention& attention, const Gradients* gradients) {
 
 }  // namespace
 
-void attend(const Attention& attention, const Gradients* gradients, InstructionSet instruction_set, int threads) {
+void attend(const Attention& attention, const Gradients* gradients, InstructionSet instruction_set, int threads,
+            bool all_lean) {
   advise_results(attention, gradients);
-  Schedule schedule(attention, gradients != nullptr, threads);
+  Schedule schedule(attention, gradients != nullptr, count_packed(instruction_set), threads);
   // Only taking scratch can throw, and that comes before a thread's first task.
-  run_on_threads(schedule.workers(), threads,
-                 [&](Scratch& scratch) { kKernels[int(instruction_set)](attention, gradients, schedule, scratch); });
+  run_on_threads(schedule.workers(), threads, [&](int worker, Scratch& scratch) {
+    Layout layout = schedule.layout(worker);
+    layout.lean |= all_lean;
+    scratch.reserve(count_matrix_bytes(attention, layout));
+    kKernels[int(instruction_set)](attention, gradients, schedule, layout, scratch);
+  });
 }
 
 }  // namespace packattn::cpu

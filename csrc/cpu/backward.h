@@ -6,37 +6,24 @@
 // Between the second and the third, `weigh` turns S and dP into P and dS.
 #pragma once
 
-#include "cpu/tile.h"
+#include "cpu/operands.h"
 
 namespace packattn::cpu::PACKATTN_ISA {
 
 template <class T>
-class Backward {
+class Backward : BackwardMatrices {
  public:
-  Backward(const Attention& attention, const Gradients& gradients, Scratch& scratch)
-      : attention_(attention),
+  Backward(const Attention& attention, const Gradients& gradients, const Layout& layout, Scratch& scratch)
+      : BackwardMatrices(attention, &gradients.out, layout, scratch),
+        attention_(attention),
         gradients_(gradients),
         head_size_(attention.sizes.head_size),
         value_size_(attention.sizes.value_size),
+        lean_(layout.lean),
+        plain_(!attention.seed && attention.softcap == 0),
         prefetcher_(attention.sizes),
-        keys_(scratch, kMaxChunkKeys, words(head_size_)),
-        values_(scratch, kMaxChunkKeys, words(value_size_)),
-        right_keys_(kPack == 1 ? keys_ : Matrix(scratch, words(kMaxChunkKeys), head_size_)),
-        scores_(scratch, kMaxChunkKeys, kPanelRows),
-        grad_weights_(scratch, kMaxChunkKeys, kPanelRows),
-        slopes_(scratch, kMaxChunkKeys, kPanelRows),
-        weights_(kPack == 1 ? scores_ : Matrix(scratch, kMaxChunkKeys, words(kPanelRows))),
-        grad_scores_(kPack == 1 ? grad_weights_ : Matrix(scratch, kMaxChunkKeys, words(kPanelRows))),
-        grad_keys_(scratch, kMaxChunkKeys, head_size_),
-        grad_values_(scratch, kMaxChunkKeys, value_size_),
-        unshared_sums_(scratch.take(kUnsharedKeys * (head_size_ + value_size_))) {
-    for (State& state : states_) {
-      state.queries = Matrix(scratch, words(kPanelRows), head_size_);
-      state.grad_outs = Matrix(scratch, words(kPanelRows), value_size_);
-      state.transposed_queries = Matrix(scratch, round_up(words(head_size_), kLanes), kPanelRows);
-      state.transposed_grad_outs = Matrix(scratch, round_up(words(value_size_), kLanes), kPanelRows);
-      state.grad_queries = Matrix(scratch, kPanelRows, head_size_);
-    }
+        unshared_sums_(scratch.take(layout.summed_keys * (head_size_ + value_size_))) {
+    for (int index = 0; index < kPanels; ++index) static_cast<OfPanel&>(states_[index]) = of_panels_[index];
   }
 
   void operator()(Tile<T>& tile, const Tile<T>* upcoming) {
@@ -46,21 +33,22 @@ class Backward {
   }
 
  private:
-  // A tile that sees more than kMaxChunkKeys keys takes them this many at a time.
-  static constexpr int kChunkKeys = 128;
   // Past this size, the rounding of a row's lse would show in its weights.
   static constexpr float kCoarseLse = 128;
 
-  struct State {
-    Matrix queries, grad_outs, transposed_queries, transposed_grad_outs;
-    Matrix grad_queries;  // unwritten until `started`
-    bool started;
+  struct State : OfPanel {
+    bool started;  // whether `grad_queries` has been written
     // `deltas` holds each row's sum of P * dP, less the gradient of its lse.
     alignas(64) float lses[kPanelRows], sinks[kPanelRows], deltas[kPanelRows];
     // For `correct`: each row's sum of P * (dP - delta), and its sum of P times the softcap's derivative.
     alignas(64) float excesses[kPanelRows], masses[kPanelRows];
-    // For a tile of several chunks: what makes each row's weights sum to 1.
+    // What makes each row's weights sum to 1.
     alignas(64) float norms[kPanelRows];
+  };
+
+  // One vector's sums of P and of P * dP: over the runs of keys that have ended, and over the current one.
+  struct RowSums {
+    Floats total, sum, run_total, run_sum;
   };
 
   // A tile of a document that has several. Each adds to the keys' sums in its turn, and the last to run writes them
@@ -73,17 +61,18 @@ class Backward {
     Relay& relay = task.relay ? *task.relay : unshared;
     if (tile_->index == task.tile_count - 1) std::fill(sums_of(keys.begin), sums_of(keys.end), 0.f);
     run_chunks([&] {
-      const int32_t end = chunk.positions[chunk.real_count - 1] + 1;
+      const Span strip = chunk.real_strip();
+      const int32_t end = chunk.positions[strip.end - 1] + 1;
       relay.wait(end);
-      for (int key = 0; key < chunk.real_count; ++key) {
+      for (int key = strip.begin; key < strip.end; ++key) {
         float* sums = sums_of(chunk.positions[key]);
         add_row(sums, grad_keys_[key], head_size_);
         add_row(sums + head_size_, grad_values_[key], value_size_);
       }
       relay.pass(end);
     });
-    relay.pass(INT32_MAX);
-    if (tile_->index > 0) return;
+    if (tile_->index > 0) return relay.leave();
+    relay.wait(INT32_MAX);
     for (int32_t position = keys.begin; position < keys.end; ++position)
       write_key(position, sums_of(position), sums_of(position) + head_size_);
   }
@@ -106,7 +95,8 @@ class Backward {
       }
     };
     run_chunks([&] {
-      for (int key = 0; key < tile_->chunk.real_count; ++key) {
+      const Span strip = tile_->chunk.real_strip();
+      for (int key = strip.begin; key < strip.end; ++key) {
         clear_up_to(tile_->chunk.positions[key]);
         write_key(written++, grad_keys_[key], grad_values_[key]);
       }
@@ -114,16 +104,73 @@ class Backward {
     clear_up_to(keys.end);
   }
 
-  // Calls deliver() whenever grad_keys_ and grad_values_ hold the tile's part for a chunk.
+  // Calls deliver() whenever grad_keys_ and grad_values_ hold the tile's part for the chunk's strip.
   template <class Deliver>
   void run_chunks(Deliver deliver) {
     const Chunk& chunk = tile_->chunk;
     tile_->gather(kMaxChunkKeys);
+    if (lean_ && chunk.last && chunk.count > kChunkKeys) return run_strips(deliver);
     if (!chunk.last) find_norms(), tile_->rewind(), tile_->gather(kChunkKeys);
     for (;; tile_->gather(kChunkKeys)) {
       if (run_chunk()) deliver();
       if (chunk.last) return;
     }
+  }
+
+  // A chunk that holds all the tile's keys, and more than a lean thread has room for. A first walk over its strips
+  // finds each row's delta and norm, and a second forms S and dP again. Every sum keeps the order that it has in one
+  // step.
+  template <class Deliver>
+  void run_strips(Deliver deliver) {
+    const Chunk& chunk = tile_->chunk;
+    for (int index = tile_->panel_count; index-- > 0;) {
+      Panel& panel = tile_->panels[index];
+      start(panel, states_[index], true);
+      queue_prefetches(index);
+      if (panel.focus(chunk)) find_deltas(panel, states_[index]);
+    }
+    for_each_strip([&] {
+      bool seen = false;
+      for (int index = tile_->panel_count; index-- > 0;) {
+        const Panel& panel = tile_->panels[index];
+        if (empty(panel.keys)) continue;
+        differentiate(panel, panel.within(chunk.strip), states_[index], false, std::exchange(seen, true));
+      }
+      if (seen) deliver();
+    });
+    for (int index = tile_->panel_count; index-- > 0;) finish(tile_->panels[index], states_[index]);
+  }
+
+  // Makes the matrices that have a row for each key hold each strip in turn, and calls visit().
+  template <class Visit>
+  void for_each_strip(Visit visit) {
+    Chunk& chunk = tile_->chunk;
+    auto hold = [&](Span strip) {
+      const int shift = strip.begin - std::exchange(chunk.strip, strip).begin;
+      for (Matrix* each : {&scores_, &grad_weights_, &slopes_, &grad_scores_, &grad_keys_, &grad_values_})
+        *each = each->numbered_from(shift);
+      grad_scores_by_key_ = grad_scores_by_key_.numbered_from(shift / kPack);
+    };
+    for (int key = 0; key < chunk.count; key += kChunkKeys)
+      hold({key, std::min(key + kChunkKeys, chunk.count)}), visit();
+    hold({0, chunk.count});
+  }
+
+  void find_deltas(const Panel& panel, State& state) {
+    RowSums sums[kPanelVectors];
+    for (int vector = 0; vector < panel.vectors; ++vector) sums[vector] = start_sums(vector, state);
+    for_each_strip([&] {
+      const Panel part = panel.within(tile_->chunk.strip);
+      if (empty(part.keys)) return;
+      score(part, state);
+      differentiate_weights(part, state);
+      for (int vector = 0; vector < panel.vectors; ++vector) {
+        finish_scores(part, vector);
+        plain_ ? sum_weights<false>(panel, vector, state, sums[vector])
+               : sum_weights<true>(panel, vector, state, sums[vector]);
+      }
+    });
+    for (int vector = 0; vector < panel.vectors; ++vector) finish_sums(vector, state, sums[vector]);
   }
 
   // A coarse lse cannot count the keys that tie for the largest score, so such a row sums its weights once more. Every
@@ -145,7 +192,7 @@ class Backward {
     tile_->rewind();
     do {
       tile_->gather(kChunkKeys);
-      pack_left(tile_->list_keys(attention_.key), chunk.count, head_size_, keys_);
+      keep_keys(*tile_, keys_);
       for (int index = 0; index < tile_->panel_count; ++index) {
         Panel& panel = tile_->panels[index];
         State& state = states_[index];
@@ -202,18 +249,15 @@ class Backward {
   bool run_chunk() {
     const Chunk& chunk = tile_->chunk;
     const bool whole = chunk.first && chunk.last;
-    const T* const* keys = tile_->list_keys(attention_.key);
-    pack_left(keys, chunk.count, head_size_, keys_);
-    if (chunk.first && !whole) average_keys(keys, chunk.real_count);
-    if (kPack > 1) pack_right(keys, chunk.count, head_size_, right_keys_);
-    if (!tile_->thin()) pack_left(tile_->list_keys(attention_.value), chunk.count, value_size_, values_);
+    keep_keys(*tile_, keys_), keep_keys(*tile_, values_);
+    if (chunk.first && !whole) average_keys(tile_->list_keys(attention_.key), chunk.real_count);
     bool seen = false;
     for (int index = tile_->panel_count; index-- > 0;) {
       Panel& panel = tile_->panels[index];
       State& state = states_[whole ? 0 : index];
       if (chunk.first) start(panel, state, whole);
       queue_prefetches(index);
-      if (panel.focus(chunk)) differentiate(panel, state, whole, std::exchange(seen, true));
+      if (panel.focus(chunk)) differentiate(panel, panel, state, whole, std::exchange(seen, true));
       if (chunk.last && !whole) correct(panel, state);
       if (chunk.last) finish(panel, state);
     }
@@ -221,14 +265,9 @@ class Backward {
   }
 
   void start(const Panel& panel, State& state, bool whole) {
-    const T* const* rows = tile_->list_queries(attention_.query, panel);
-    pack_right(rows, panel.rows, head_size_, state.queries);
-    if (!tile_->thin()) pack_transposed(rows, panel.rows, head_size_, state.transposed_queries);
-    rows = tile_->list_queries(gradients_.out, panel);
-    pack_right(rows, panel.rows, value_size_, state.grad_outs);
-    if (!tile_->thin()) pack_transposed(rows, panel.rows, value_size_, state.transposed_grad_outs);
+    keep_queries(*tile_, panel, state.queries), keep_queries(*tile_, panel, state.grad_outs);
     state.started = false;
-    const auto out = tile_->query_rows(attention_.out, panel);
+    const auto out = tile_->query_rows(attention_.out, panel), grad_out = tile_->query_rows(gradients_.out, panel);
     const auto statistic = tile_->statistics(panel);
     for (int row = 0; row < panel.vectors * kLanes; ++row) {
       const bool blind = panel.blind(row);
@@ -236,7 +275,7 @@ class Backward {
       state.sinks[row] = tile_->sink(panel, row);
       state.excesses[row] = state.masses[row] = 0;
       state.deltas[row] = blind ? 0 : -grad_lse(panel, row);
-      if (!blind && !whole) state.deltas[row] += dot(rows[row], out(row));
+      if (!blind && !whole) state.deltas[row] += dot(grad_out(row), out(row));
     }
   }
 
@@ -254,7 +293,16 @@ class Backward {
   // as decode.h does.
   void score(const Panel& panel, const State& state) {
     if (tile_->thin()) return tile_->score_thinly(transposed_into(panel, scores_));
-    multiply_pairs(panel, keys_, state.transposed_queries, head_size_, attention_.scale, scores_, prefetcher_.pending);
+    multiply_pairs(*tile_, panel, keys_, state.queries, attention_.scale, scores_, prefetcher_.pending);
+  }
+
+  void differentiate_weights(const Panel& panel, const State& state) {
+    if (tile_->thin()) {
+      tile_->multiply_thinly(gradients_.out, attention_.value, gradients_.value, value_size_, tile_->boost,
+                             transposed_into(panel, grad_weights_));
+    } else {
+      multiply_pairs(*tile_, panel, values_, state.grad_outs, tile_->boost, grad_weights_, prefetcher_.pending);
+    }
   }
 
   void finish_scores(const Panel& panel, int vector) {
@@ -263,51 +311,52 @@ class Backward {
     tile_->mask(panel, vector, scores_);
   }
 
-  void differentiate(const Panel& panel, State& state, bool whole, bool keys_started) {
+  // `part` is the panel within the strip.
+  void differentiate(const Panel& panel, const Panel& part, State& state, bool whole, bool keys_started) {
     // Product 1: S = Q K^T.
-    score(panel, state);
+    score(part, state);
     // Product 2: dP = dO V^T.
-    if (tile_->thin()) {
-      tile_->multiply_thinly(gradients_.out, attention_.value, gradients_.value, value_size_, tile_->boost,
-                             transposed_into(panel, grad_weights_));
-    } else {
-      multiply_pairs(panel, values_, state.transposed_grad_outs, value_size_, tile_->boost, grad_weights_,
-                     prefetcher_.pending);
-    }
+    differentiate_weights(part, state);
     // P = exp(S - lse), and dS = P * (dP - delta).
-    const bool plain = !attention_.seed && attention_.softcap == 0;
     for (int vector = 0; vector < panel.vectors; ++vector) {
-      finish_scores(panel, vector);
-      plain ? weigh<false>(panel, vector, state, whole) : weigh<true>(panel, vector, state, whole);
+      finish_scores(part, vector);
+      plain_ ? weigh<false>(part, vector, state, whole) : weigh<true>(part, vector, state, whole);
     }
     // Product 3: dV += P^T dO.
-    sum_over_rows(panel, weights_, state.grad_outs, value_size_, tile_->boost, grad_values_, keys_started);
+    sum_over_rows(panel, scores_, state.grad_outs, tile_->boost, grad_values_, keys_started);
     // Product 4: dK += dS^T Q.
-    sum_over_rows(panel, grad_scores_, state.queries, head_size_, attention_.scale, grad_keys_, keys_started);
-    // Product 5: dQ += dS K. `weigh` has left dS in grad_weights_ too, and `finish` applies the scale.
-    sum_over_keys(panel, grad_weights_, right_keys_, head_size_, state.grad_queries, state.started,
-                  prefetcher_.pending);
+    sum_over_rows(panel, grad_scores_, state.queries, attention_.scale, grad_keys_, keys_started);
+    // Product 5: dQ += dS K. `finish` applies the scale.
+    const bool resumes = tile_->chunk.strip.begin > 0;
+    sum_over_keys(part, grad_scores_by_key_, keys_by_row(*tile_, part, keys_), head_size_, state.grad_queries,
+                  state.started && !resumes, prefetcher_.pending, resumes);
     state.started = true;
   }
 
   // Turns one vector's S and dP into P and dS. A product's operand is packed into words along the dimension that it
-  // sums over. So P goes to weights_ and dS to grad_scores_ packed by row, and dS also replaces dP packed by key.
-  // `whole` says that the chunk holds all the keys that the tile sees.
+  // sums over. So P replaces S and dS goes to grad_scores_, packed by row, and dS also replaces dP packed by key.
+  // Packed, a vector's P lands on its own S or on an earlier vector's.
+  // `whole` says that the strip holds all the keys that the tile sees.
   template <bool kOptions>
-  void weigh(const Panel& panel, int vector, State& state, bool whole) {
+  [[gnu::flatten]] void weigh(const Panel& panel, int vector, State& state, bool whole) {
     const int lane = vector * kLanes;
     const Span live = panel.live[vector];
-    const Matrix scores = scores_, grad_weights = grad_weights_, weights = weights_, grad_scores = grad_scores_;
-    const Floats lse = load(state.lses + lane);
-    Floats delta = load(state.deltas + lane);
+    const Matrix scores = scores_, grad_weights = grad_weights_, grad_scores = grad_scores_;
+    const Matrix grad_scores_by_key = grad_scores_by_key_;
+    if (whole) {
+      RowSums sums = start_sums(vector, state);
+      sum_weights<kOptions>(panel, vector, state, sums);
+      finish_sums(vector, state, sums);
+    }
+    const Floats lse = load(state.lses + lane), delta = load(state.deltas + lane), norm = load(state.norms + lane);
 
     auto drop = [&](int key, Floats values) {
       return kOptions && attention_.seed ? tile_->drop(panel, vector, key, values) : values;
     };
     auto put = [&](int key, const Floats(&kept)[2], const Floats(&grads)[2]) {
-      for (int i = 0; i < 2; ++i) store_words(weights[key + i] + lane / kPack, kept[i]);
+      for (int i = 0; i < 2; ++i) store_words(scores[key + i] + lane / kPack, kept[i]);
       for (int i = 0; i < 2; ++i) store_words(grad_scores[key + i] + lane / kPack, grads[i]);
-      if (kPack > 1) store(grad_weights[key / kPack] + lane, to_words(grads));
+      if (kPack > 1) store(grad_scores_by_key[key / kPack] + lane, to_words(grads));
     };
     auto sweep = [&](auto weight_from) {
       Floats excess{}, mass{};
@@ -327,33 +376,50 @@ class Backward {
       panel.for_dead_pairs(vector, [&](int key) { put(key, {}, {}); });
       return std::pair(excess, mass);
     };
-    if (!whole) {
-      const Floats norm = load(state.norms + lane);
-      const auto [excess, mass] = sweep([=](Floats score) { return exp(score - lse) * norm; });
-      store(state.excesses + lane, load(state.excesses + lane) + excess);
-      return store(state.masses + lane, load(state.masses + lane) + mass);
-    }
+    if (whole) return void(sweep([=](Floats weight) { return weight * norm; }));
+    const auto [excess, mass] = sweep([=](Floats score) { return exp(score - lse) * norm; });
+    store(state.excesses + lane, load(state.excesses + lane) + excess);
+    store(state.masses + lane, load(state.masses + lane) + mass);
+  }
 
-    // With every key at hand, the row sum comes from P * dP and not from the rounded output, and normalising P again
-    // removes the rounding of lse. Both errors grow when the keys or the values share an offset, as would that of
-    // adding hundreds of terms one by one.
+  // With every key in one chunk, delta comes from P * dP and not from the rounded output, and normalising P again
+  // removes the rounding of lse. Both errors grow when the keys or the values share an offset, as would that of
+  // adding hundreds of terms one by one.
+  static RowSums start_sums(int vector, const State& state) {
+    RowSums sums{};
+    sums.total = exp(load(state.sinks + vector * kLanes) - load(state.lses + vector * kLanes));
+    return sums;
+  }
+
+  // Adds the strip's keys, and turns their S into P. Not inlined, so that lean and roomy threads get the same bits.
+  template <bool kOptions>
+  [[gnu::noinline, gnu::flatten]] void sum_weights(const Panel& panel, int vector, const State& state, RowSums& sums) {
     constexpr int kRunKeys = 16;
-    Floats total = exp(load(state.sinks + lane) - lse), sum{};
-    for (int start = live.begin; start < live.end; start += kRunKeys) {
-      Floats run_total{}, run_sum{};
-      for (int key = start; key < std::min(start + kRunKeys, live.end); ++key) {
-        const Floats weight = exp(load(scores[key] + lane) - lse);
+    const int lane = vector * kLanes;
+    const Span live = panel.live[vector], held = clip(live, tile_->chunk.strip);
+    const Matrix scores = scores_, grad_weights = grad_weights_;
+    const Floats lse = load(state.lses + lane);
+    auto [total, sum, run_total, run_sum] = sums;
+    for (int key = held.begin; key < held.end;) {
+      const int run_end = std::min(live.begin + round_up(key + 1 - live.begin, kRunKeys), live.end);
+      for (; key < std::min(run_end, held.end); ++key) {
+        const Floats weight = exp(load(scores[key] + lane) - lse), grad_weight = load(grad_weights[key] + lane);
         store(scores[key] + lane, weight);
         run_total += weight;
-        run_sum += weight * drop(key, load(grad_weights[key] + lane));
+        run_sum += weight * (kOptions && attention_.seed ? tile_->drop(panel, vector, key, grad_weight) : grad_weight);
       }
-      total += run_total;
-      sum += run_sum;
+      if (key < run_end) break;
+      total += std::exchange(run_total, Floats{});
+      sum += std::exchange(run_sum, Floats{});
     }
-    const Floats norm = total == 0 ? Floats{} : 1 / total;
-    delta += sum * norm;
-    store(state.deltas + lane, delta);
-    sweep([=](Floats weight) { return weight * norm; });
+    sums = {total, sum, run_total, run_sum};
+  }
+
+  static void finish_sums(int vector, State& state, const RowSums& sums) {
+    const int lane = vector * kLanes;
+    const Floats norm = sums.total == 0 ? Floats{} : 1 / sums.total;
+    store(state.norms + lane, norm);
+    store(state.deltas + lane, load(state.deltas + lane) + sums.sum * norm);
   }
 
   void average_keys(const T* const* keys, int count) {
@@ -380,21 +446,25 @@ class Backward {
     }
   }
 
-  // result[key] (+)= factor * the sum over rows of weights[key][row] * rows[row]. Starting, it writes the whole chunk.
-  void sum_over_rows(const Panel& panel, Matrix weights, Matrix rows, int size, float factor, Matrix result,
+  // result[key] (+)= factor * the sum over rows of weights[key][row] * queries[row]. Starting, it writes the
+  // whole strip.
+  void sum_over_rows(const Panel& panel, Matrix weights, const Operand& queries, float factor, Matrix result,
                      bool accumulate) {
     const Span keys = {panel.keys.begin, std::min(panel.keys.end, tile_->chunk.real_count)};
-    const int vectors = divide_up(size, kLanes);
+    const Span strip = tile_->chunk.real_strip();
+    const Matrix rows = queries_by_row(*tile_, panel, queries);
+    const int vectors = divide_up(queries.size, kLanes);
     if (!accumulate) {
-      std::fill(result[0], result[keys.begin], 0.f);
-      std::fill(result[keys.end], result[tile_->chunk.real_count], 0.f);
+      std::fill(result[strip.begin], result[clip(keys, strip).begin], 0.f);
+      std::fill(result[clip(keys, strip).end], result[strip.end], 0.f);
     }
-    multiply({weights.data, weights.pitch, 1, rows, result, factor, accumulate, prefetcher_.pending}, keys, vectors,
-             [&](Span some_keys) {
-               const Span seeing = panel.vectors_seeing(some_keys);
-               return Extent{{0, vectors},
-                             {words(seeing.begin * kLanes), words(std::min(seeing.end * kLanes, panel.rows))}};
-             });
+    multiply(
+        {weights.data, weights.pitch, 1, rows, result, factor, accumulate, prefetcher_.pending}, keys, vectors,
+        [&](Span some_keys) {
+          const Span seeing = panel.vectors_seeing(some_keys);
+          return Extent{{0, vectors}, {words(seeing.begin * kLanes), words(std::min(seeing.end * kLanes, panel.rows))}};
+        },
+        strip);
   }
 
   void finish(const Panel& panel, const State& state) const {
@@ -435,13 +505,11 @@ class Backward {
   const Attention& attention_;
   const Gradients& gradients_;
   const int head_size_, value_size_;
+  const bool lean_;
+  const bool plain_;  // whether there is neither dropout nor a softcap
   Tile<T>* tile_;
   const Tile<T>* upcoming_;
   Prefetcher prefetcher_;
-  // Where a word is one float, an operand's two forms are the same matrix.
-  const Matrix keys_, values_, right_keys_;
-  const Matrix scores_, grad_weights_, slopes_, weights_, grad_scores_;
-  const Matrix grad_keys_, grad_values_;
   float* const unshared_sums_;
   State states_[kPanels];
   alignas(64) float typical_key_[kMaxHeadSize];

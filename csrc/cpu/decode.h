@@ -9,14 +9,10 @@
 namespace packattn::cpu::PACKATTN_ISA {
 
 template <class T>
-class Decode {
+class Decode : DecodeMatrices {
  public:
-  Decode(const Attention& attention, Scratch& scratch)
-      : attention_(attention),
-        value_size_(attention.sizes.value_size),
-        scores_(scratch, kThinRows, kChunkKeys),
-        values_(scratch, words(kValueKeys), value_size_),
-        sums_(scratch, kThinRows, value_size_) {}
+  Decode(const Attention& attention, const DecodeMatrices& matrices)
+      : DecodeMatrices(matrices), attention_(attention), value_size_(attention.sizes.value_size) {}
 
   void operator()(Tile<T>& tile) {
     const Panel& panel = tile.panels[0];
@@ -36,8 +32,7 @@ class Decode {
   }
 
  private:
-  static constexpr int kChunkKeys = 128;
-  static constexpr int kValueKeys = 32;  // taken at a time, so that they stay in the first-level cache
+  static_assert(kThinRows <= kMaxRows);
 
   // Turns a row's scores into weights, in place, and brings its earlier sums to the new maximum.
   void weigh(const Tile<T>& tile, int row) {
@@ -96,7 +91,6 @@ class Decode {
 
   const Attention& attention_;
   const int value_size_;
-  const Matrix scores_, values_, sums_;
   float maxima_[kThinRows], totals_[kThinRows];
 };
 

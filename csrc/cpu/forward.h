@@ -2,26 +2,21 @@
 #pragma once
 
 #include "cpu/decode.h"
-#include "cpu/tile.h"
+#include "cpu/operands.h"
 
 namespace packattn::cpu::PACKATTN_ISA {
 
 template <class T>
-class Forward {
+class Forward : ForwardMatrices {
  public:
-  Forward(const Attention& attention, Scratch& scratch)
-      : attention_(attention),
+  Forward(const Attention& attention, const Layout& layout, Scratch& scratch)
+      : ForwardMatrices(attention, layout, scratch),
+        attention_(attention),
         head_size_(attention.sizes.head_size),
         value_size_(attention.sizes.value_size),
         prefetcher_(attention.sizes),
-        decode_(attention, scratch),
-        keys_(scratch, kChunkKeys, words(head_size_)),
-        values_(scratch, words(kChunkKeys), value_size_),
-        scores_(scratch, kChunkKeys, kPanelRows) {
-    for (State& state : states_) {
-      state.queries = Matrix(scratch, round_up(words(head_size_), kLanes), kPanelRows);
-      state.sums = Matrix(scratch, kPanelRows, value_size_);
-    }
+        decode_(attention, for_decode_) {
+    for (int index = 0; index < kPanels; ++index) static_cast<OfPanel&>(states_[index]) = of_panels_[index];
   }
 
   void operator()(Tile<T>& tile, const Tile<T>* upcoming) {
@@ -30,8 +25,7 @@ class Forward {
     const Chunk& chunk = tile.chunk;
     do {
       tile.gather(kChunkKeys);
-      pack_left(tile_->list_keys(attention_.key), chunk.count, head_size_, keys_);
-      pack_right(tile_->list_keys(attention_.value), chunk.count, value_size_, values_);
+      keep_keys(tile, keys_), keep_keys(tile, values_);
       for (int index = 0; index < tile_->panel_count; ++index) {
         Panel& panel = tile_->panels[index];
         // With one chunk the panels run one after another, and can share memory that is already in cache.
@@ -45,12 +39,8 @@ class Forward {
   }
 
  private:
-  static constexpr int kChunkKeys = 256;
-
-  struct State {
-    Matrix queries;  // transposed
-    Matrix sums;     // of weighted values, unwritten until `started`
-    bool started;
+  struct State : OfPanel {
+    bool started;  // whether `sums` has been written
     alignas(64) float maxima[kPanelRows], totals[kPanelRows];
   };
 
@@ -71,7 +61,7 @@ class Forward {
 
   // The sink is the first key. If it is -inf, the first real key scales its weight to nothing.
   void start(const Panel& panel, State& state) {
-    pack_transposed(tile_->list_queries(attention_.query, panel), panel.rows, head_size_, state.queries);
+    keep_queries(*tile_, panel, state.queries);
     state.started = false;
     for (int row = 0; row < panel.vectors * kLanes; ++row) {
       state.maxima[row] = tile_->sink(panel, row);
@@ -80,20 +70,21 @@ class Forward {
   }
 
   void attend(const Panel& panel, State& state) {
-    multiply_pairs(panel, keys_, state.queries, head_size_, attention_.scale, scores_, prefetcher_.pending);
+    multiply_pairs(*tile_, panel, keys_, state.queries, attention_.scale, scores_, prefetcher_.pending);
     for (int vector = 0; vector < panel.vectors; ++vector) {
       tile_->cap(panel, vector, scores_, nullptr);
       tile_->penalise(panel, vector, scores_);
       tile_->mask(panel, vector, scores_);
       attention_.seed ? weigh<true>(panel, vector, state) : weigh<false>(panel, vector, state);
     }
-    sum_over_keys(panel, scores_, values_, value_size_, state.sums, state.started, prefetcher_.pending);
+    sum_over_keys(panel, scores_, keys_by_row(*tile_, panel, values_), value_size_, state.sums, state.started,
+                  prefetcher_.pending);
     state.started = true;
   }
 
   // Turns one vector's scores into weights, in place, and brings its earlier sums to the new maximum.
   template <bool kDropout>
-  void weigh(const Panel& panel, int vector, State& state) {
+  [[gnu::flatten]] void weigh(const Panel& panel, int vector, State& state) {
     const int lane = vector * kLanes;
     const Span live = panel.live[vector];
     const Matrix scores = scores_;
@@ -132,7 +123,6 @@ class Forward {
   Tile<T>* tile_;
   Prefetcher prefetcher_;
   Decode<T> decode_;
-  const Matrix keys_, values_, scores_;
   State states_[kPanels];
 };
 

@@ -5,11 +5,12 @@
 
 namespace packattn::cpu {
 
-void PACKATTN_KERNEL(const Attention& attention, const Gradients* gradients, Schedule& schedule, Scratch& scratch) {
+void PACKATTN_KERNEL(const Attention& attention, const Gradients* gradients, Schedule& schedule, const Layout& layout,
+                     Scratch& scratch) {
   using namespace PACKATTN_ISA;
   auto run = [&]<class T>(T) {
-    gradients ? for_each_tile<T>(attention, schedule, Backward<T>(attention, *gradients, scratch))
-              : for_each_tile<T>(attention, schedule, Forward<T>(attention, scratch));
+    gradients ? for_each_tile<T>(attention, schedule, Backward<T>(attention, *gradients, layout, scratch))
+              : for_each_tile<T>(attention, schedule, Forward<T>(attention, layout, scratch));
   };
 #ifndef PACKATTN_BF16_DOT
   if (attention.dtype == Dtype::kFloat32) return run(float{});

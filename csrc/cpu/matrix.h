@@ -5,28 +5,13 @@
 #include <array>
 
 #include "cpu/prefetch.h"
-#include "cpu/schedule.h"
+#include "cpu/scratch.h"
 #include "cpu/vector.h"
 
 namespace packattn::cpu::PACKATTN_ISA {
 
-constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
-constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
-
 // The words that hold this many elements.
 constexpr int words(int elements) { return divide_up(elements, kPack); }
-
-struct Matrix {
-  float* data;
-  int64_t pitch;
-
-  Matrix() = default;
-  // Rows are an odd number of cache lines apart, so that a column spreads over every cache set.
-  Matrix(Scratch& scratch, int rows, int columns) : pitch((divide_up(columns, 16) | 1) * 16) {
-    data = scratch.take(rows * pitch);
-  }
-  float* operator[](int row) const { return data + row * pitch; }
-};
 
 // Packing. Each takes the addresses of `count` rows of `size` elements, and pads the last vector of a row with zeros.
 
@@ -118,6 +103,8 @@ struct Product {
   float factor;
   bool accumulate;
   Pending& pending;
+  // In place of `accumulate`, with a factor of 1: the sums go on from the result, as if two products had been one.
+  bool resumes = false;
 };
 
 template <int kRows, int kVectors>
@@ -126,6 +113,12 @@ void multiply_block(const Product& product, int row, int vector, Span depth) {
   const float* left = product.left + row * row_step + depth.begin * depth_step;
   const float* right = product.right[depth.begin] + vector * kLanes;
   Floats sums[kRows][kVectors] = {};
+  if (product.resumes) [[unlikely]] {
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i)
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = load(product.result[row + i] + (vector + j) * kLanes);
+  }
   Pending pending = product.pending;
   for (int steps = depth.size(); steps > 0; --steps, left += depth_step, right += product.right.pitch) {
     pending.request_piece();
@@ -147,8 +140,11 @@ void multiply_block(const Product& product, int row, int vector, Span depth) {
   for (int i = 0; i < kRows; ++i) {
     float* to = result[row + i] + vector * kLanes;
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j, to += kLanes)
-      store(to, accumulate ? sums[i][j] * factor + load(to) : sums[i][j] * factor);
+    for (int j = 0; j < kVectors; ++j, to += kLanes) {
+      // A row must get the same bits in a block of any height.
+      const Floats part = unfused(sums[i][j] * factor);
+      store(to, accumulate ? part + load(to) : part);
+    }
   }
 }
 
@@ -157,9 +153,10 @@ struct Extent {
   Span vectors, depth;
 };
 
-// Computes `rows` of a result that is `vectors` wide, asking extent(rows) about each block's rows.
+// Computes `rows` of a result that is `vectors` wide, asking extent(rows) about each block's rows. Rows outside
+// `wanted` are left out, which changes no other row's extent.
 template <class FindExtent>
-void multiply(const Product& product, Span rows, int vectors, FindExtent find_extent) {
+void multiply(const Product& product, Span rows, int vectors, FindExtent find_extent, Span wanted = {0, INT32_MAX}) {
   static constexpr auto kBlocks = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     return std::array{&multiply_block<kIndex / kBlockVectors + 1, kIndex % kBlockVectors + 1>...};
   }(std::make_integer_sequence<int, kBlockRows * kBlockVectors>{});
@@ -169,10 +166,12 @@ void multiply(const Product& product, Span rows, int vectors, FindExtent find_ex
       // The last two blocks share what is left, since a block of very few rows stalls on the latency of its sums.
       const int remaining = rows.end - row;
       height = remaining <= kBlockRows ? remaining : std::min(kBlockRows, (remaining + 1) / 2);
+      const int first = std::max(row, wanted.begin), count = std::min(row + height, wanted.end) - first;
+      if (count <= 0) continue;
       const Extent extent = find_extent(Span{row, row + height});
       const int begin = std::max(vector, extent.vectors.begin);
       const int width = std::min(vector + kBlockVectors, extent.vectors.end) - begin;
-      if (width > 0) kBlocks[(height - 1) * kBlockVectors + width - 1](product, row, begin, extent.depth);
+      if (width > 0) kBlocks[(count - 1) * kBlockVectors + width - 1](product, first, begin, extent.depth);
     }
   }
 }

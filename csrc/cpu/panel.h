@@ -6,12 +6,16 @@
 
 namespace packattn::cpu::PACKATTN_ISA {
 
-constexpr int kPanelRows = 64, kPanelVectors = kPanelRows / kLanes, kPanels = kTileRows / kPanelRows;
+constexpr int kPanelVectors = kPanelRows / kLanes;
 
 constexpr Span kNoSpan = {INT32_MAX, 0};
 inline Span hull(Span a, Span b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
 inline Span overlap(Span a, Span b) { return {std::max(a.begin, b.begin), std::min(a.end, b.end)}; }
 inline bool empty(Span span) { return span.begin >= span.end; }
+// As `overlap`, but a span that lies outside gives an empty one at the nearer end.
+inline Span clip(Span span, Span to) {
+  return {std::clamp(span.begin, to.begin, to.end), std::clamp(span.end, to.begin, to.end)};
+}
 
 // The mask, with either the queries or the keys along the lanes.
 inline Ints sees(auto first, auto last, auto token, auto position, auto until) {
@@ -24,9 +28,11 @@ struct Chunk {
   int real_count, count;
   int uncut;  // `until` hides none of the first so many keys from any of the tile's rows
   bool first, last;
+  Span strip;  // those that the scratch holds: all of them, except in a lean thread's backward
   int32_t positions[kMaxChunkKeys];
   int32_t untils[kMaxChunkKeys];
 
+  Span real_strip() const { return {strip.begin, std::min(strip.end, real_count)}; }
   bool unbroken() const { return real_count == 0 || positions[real_count - 1] - positions[0] == real_count - 1; }
 
   // How many of the keys lie before a position.
@@ -64,6 +70,14 @@ struct Panel {
     return true;
   }
 
+  // The same rows, focused on a strip of the chunk, of which they may see nothing.
+  Panel within(Span strip) const {
+    Panel part = *this;
+    part.keys = clip(keys, strip);
+    for (int vector = 0; vector < vectors; ++vector) part.live[vector] = clip(live[vector], strip);
+    return part;
+  }
+
   Span vectors_seeing(Span some_keys) const {
     Span found = {0, vectors};
     while (!empty(found) && empty(overlap(live[found.begin], some_keys))) ++found.begin;
@@ -79,18 +93,11 @@ struct Panel {
   }
 };
 
-// result[key][row] = factor * (keys[key] . rows[row]), wherever the row's vector sees the key.
-inline void multiply_pairs(const Panel& panel, Matrix keys, Matrix rows, int size, float factor, Matrix result,
-                           Pending& pending) {
-  multiply({keys.data, keys.pitch, 1, rows, result, factor, false, pending}, panel.keys, panel.vectors,
-           [&](Span some_keys) { return Extent{panel.vectors_seeing(some_keys), {0, words(size)}}; });
-}
-
-// result[row] (+)= the sum over keys of weights[key][row] * keys[key].
+// result[row] (+)= the sum over keys of weights[key][row] * keys[key]. `resumes` is as in a Product.
 inline void sum_over_keys(const Panel& panel, Matrix weights, Matrix keys, int size, Matrix result, bool accumulate,
-                          Pending& pending) {
+                          Pending& pending, bool resumes = false) {
   const int vectors = divide_up(size, kLanes);
-  multiply({weights.data, 1, weights.pitch, keys, result, 1, accumulate, pending}, {0, panel.rows}, vectors,
+  multiply({weights.data, 1, weights.pitch, keys, result, 1, accumulate, pending, resumes}, {0, panel.rows}, vectors,
            [&](Span rows) {
              Span seen = panel.live[rows.begin / kLanes];
              for (int vector = rows.begin / kLanes + 1; vector * kLanes < rows.end; ++vector)

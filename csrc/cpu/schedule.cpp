@@ -37,18 +37,13 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
-float* Scratch::take(size_t floats) {
-  if (taken_ == buffers_.size()) buffers_.emplace_back();
-  auto& [lines, capacity] = buffers_[taken_++];
-  if (floats > capacity) {
-    lines.reset(new Line[(floats + 15) / 16]);
-    capacity = floats;
-  }
-  return reinterpret_cast<float*>(lines.get());
-}
-
 void Relay::wait(int32_t key) const {
-  while (previous && previous->done.load(std::memory_order_acquire) < key) std::this_thread::yield();
+  for (const Relay* tile = previous; tile;) {
+    // Read first, so that `done` is final if the tile has left.
+    const bool gone = tile->left.load(std::memory_order_acquire);
+    if (tile->done.load(std::memory_order_acquire) >= key) return;
+    gone ? void(tile = tile->previous) : std::this_thread::yield();
+  }
 }
 
 void Relay::pass(int32_t key) {
@@ -56,15 +51,23 @@ void Relay::pass(int32_t key) {
   done.store(key, std::memory_order_release);
 }
 
-Schedule::Schedule(const Attention& attention, bool backward, int threads)
-    : key_heads_(attention.sizes.key_heads), sum_size_(attention.sizes.head_size + attention.sizes.value_size) {
+Schedule::Schedule(const Attention& attention, bool backward, int pack, int threads)
+    : key_heads_(attention.sizes.key_heads),
+      sum_size_(attention.sizes.head_size + attention.sizes.value_size),
+      layout_{pack} {
   list_jobs(attention, backward);
   workers_ = total_cost_ * (backward ? 2.5 : 1) > kParallelCost ? threads : 1;
+  const bool short_of_room = workers_ > kFreeWorkers && share_memory(attention);
   order_jobs();
-  if (backward) split_backward();
-  if (workers_ > kFreeWorkers) workers_ = std::clamp(count_affordable(attention, backward), kFreeWorkers, workers_);
+  if (backward) split_backward(short_of_room);
   form_batches();
   workers_ = std::min(workers_, int(batch_starts_.size()) - 1);
+}
+
+Layout Schedule::layout(int worker) const {
+  Layout own = layout_;
+  own.lean = worker >= roomy_workers_;
+  return own;
 }
 
 // Lists the documents as they lie in memory. The plan has them in that order within each class.
@@ -76,13 +79,42 @@ void Schedule::list_jobs(const Attention& attention, bool backward) {
     const size_t earlier = jobs_.size();
     for (; slot < plan.class_ends[size_class]; slot += plan.slots[slot].slot_count) {
       const Slot& document = plan.slots[slot];
-      const auto tiles = int32_t((count_rows(attention.sizes, document) + kTileRows - 1) / kTileRows);
+      const int64_t rows = count_rows(attention.sizes, document);
+      const auto tiles = int32_t((rows + kTileRows - 1) / kTileRows);
       if (tiles == 0 && !backward) continue;
+      layout_.rows = std::max(layout_.rows, int(std::min<int64_t>(rows, kTileRows)));
+      if (tiles > 0) layout_.keys = std::max(layout_.keys, round_up(document.keys.size(), 16));
       jobs_.push_back({&document, estimate_cost(attention, document), tiles, size_class == 0, !backward});
       total_cost_ += jobs_.back().cost * key_heads_;
     }
     std::ranges::inplace_merge(jobs_, jobs_.begin() + earlier, {}, place);
   }
+}
+
+// The promise of linear memory has room for as much as the tensors and their gradients take. This shares that room
+// among the threads past the first few: as many as possible work, and then as many as possible are roomy. Returns
+// whether no room is left for each thread to have key sums of its own.
+bool Schedule::share_memory(const Attention& attention) {
+  const Sizes& sizes = attention.sizes;
+  const double all_rows = double(sizes.query_tokens) * sizes.heads + double(sizes.key_tokens) * key_heads_;
+  double room = 2 * all_rows * sizes.batch * sum_size_ * element_bytes(attention.dtype), own_sums = 0;
+  for (const Job& job : jobs_) {
+    if (job.tile_count <= 1) continue;
+    const double sums = count_sums(job) * sizeof(float);
+    room -= sums * key_heads_;
+    if (job.document->keys.size() <= kUnsharedKeys) own_sums = std::max(own_sums, sums);
+  }
+  auto count_bytes = [&](bool lean) {
+    Layout layout = layout_;
+    layout.lean = lean;
+    return double(kStackBytes + count_matrix_bytes(attention, layout));
+  };
+  const double roomy = count_bytes(false), least = std::min(roomy, count_bytes(true));
+  const int others = int(std::clamp<double>(room / least, 0, workers_ - kFreeWorkers));
+  workers_ = kFreeWorkers + others;
+  if (least < roomy)
+    roomy_workers_ = kFreeWorkers + int(std::clamp<double>((room - others * least) / (roomy - least), 0, others));
+  return others * (roomy + own_sums) > room;
 }
 
 // Moves to the front, heaviest first, the documents that would leave threads idle if they came last.
@@ -95,13 +127,15 @@ void Schedule::order_jobs() {
 
 // A document is split if too little follows it to keep the other threads busy meanwhile. That changes who adds each
 // tile's part, and not the order, so it may depend on the threads.
-void Schedule::split_backward() {
+void Schedule::split_backward(bool every_document) {
   size_t relays = 0, sums = 0;
   double later_cost = total_cost_;
   for (Job& job : jobs_) {
     later_cost -= job.cost * key_heads_;
     const bool heavy = workers_ > 1 && 2 * job.cost * (workers_ - 1) > later_cost;
-    job.split = job.tile_count > 1 && (heavy || job.document->keys.size() > kUnsharedKeys);
+    job.split = job.tile_count > 1 && (every_document || heavy || job.document->keys.size() > kUnsharedKeys);
+    if (!job.split && job.tile_count > 1)
+      layout_.summed_keys = std::max(layout_.summed_keys, job.document->keys.size());
     if (job.split) relays += count_tasks(job), sums += count_sums(job) * key_heads_;
   }
   if (relays == 0) return;
@@ -118,27 +152,6 @@ void Schedule::split_backward() {
       job.relays[index].previous = &job.relays[index - key_heads_];
     relays += count_tasks(job), sums += count_sums(job) * key_heads_;
   }
-}
-
-// How many threads' scratch the promise of linear memory has room for: as much as the tensors and their gradients
-// take, less the sums of split documents. A thread touches only the part of its scratch that the documents need.
-int Schedule::count_affordable(const Attention& attention, bool backward) const {
-  const Sizes& sizes = attention.sizes;
-  const double all_rows = double(sizes.query_tokens) * sizes.heads + double(sizes.key_tokens) * key_heads_;
-  double room = 2 * all_rows * sizes.batch * sum_size_ * element_bytes(attention.dtype) / sizeof(float);
-  int64_t rows = 0, keys = 0, summed_keys = 0;
-  for (const Job& job : jobs_) {
-    rows = std::max(rows, std::min<int64_t>(count_rows(sizes, *job.document), kTileRows));
-    keys = std::max<int64_t>(keys, std::min(job.document->keys.size(), kMaxChunkKeys));
-    if (job.relays) room -= count_sums(job) * key_heads_;
-    if (!job.split && job.tile_count > 1) summed_keys = std::max<int64_t>(summed_keys, job.document->keys.size());
-  }
-  // In floats, with the padding of rows, a key's scores and the stack. The forward has a third of the room.
-  const int64_t width = sum_size_ + 32, stack = 20 * 1024;
-  const double forward = std::min<int64_t>(keys, 256) * (width + 80) + rows * width + stack;
-  const double both = keys * (2 * width + 240) + 3 * rows * width + summed_keys * sum_size_ + stack;
-  const double count = backward ? (room - std::min(room / 3, forward * workers_)) / both : room / 3 / forward;
-  return int(std::clamp<double>(count, 0, workers_));
 }
 
 // Each batch is a fraction of what is left, so that the threads end together. A task that may wait is one by itself.

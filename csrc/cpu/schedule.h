@@ -10,12 +10,10 @@
 #include <vector>
 
 #include "cpu/arguments.h"
+#include "cpu/scratch.h"
 
 namespace packattn::cpu {
 
-constexpr int kTileRows = 256;
-// The most keys that a tile holds at once.
-constexpr int kMaxChunkKeys = 512;
 // The backward of a document with more keys than this, and more than one tile, is split into a task for each tile.
 constexpr int kUnsharedKeys = 1024;
 
@@ -25,28 +23,16 @@ constexpr size_t element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 
 // often hands out fresh memory, and on short documents its page faults would take longer than the attention.
 void advise_huge_pages(void* data, size_t bytes);
 
-// A thread's working memory. It is kept between calls, and its size depends on the head sizes alone.
-class Scratch {
- public:
-  // The next buffer, aligned to a cache line and uninitialised.
-  float* take(size_t floats);
-  void rewind() { taken_ = 0; }
-
- private:
-  struct alignas(64) Line {
-    float words[16];
-  };
-  std::vector<std::pair<std::unique_ptr<Line[]>, size_t>> buffers_;
-  size_t taken_ = 0;
-};
-
 // Makes the tiles of a document add to each key's gradient in one order, whichever threads run them.
 struct alignas(64) Relay {
   const Relay* previous = nullptr;
-  std::atomic<int32_t> done = 0;  // this tile and all before it have finished with the keys below this one
+  std::atomic<int32_t> done = 0;   // this tile and all before it have finished with the keys below this one
+  std::atomic<bool> left = false;  // this tile has finished with every key, though earlier ones may not have
 
   void wait(int32_t key) const;
   void pass(int32_t key);
+  // Frees the thread for its next task: a short tile need not outlast a longer one before it.
+  void leave() { left.store(true, std::memory_order_release); }
 };
 
 struct Task {
@@ -72,10 +58,12 @@ class Schedule {
     Ticket next, end;
   };
 
-  Schedule(const Attention& attention, bool backward, int threads);
+  Schedule(const Attention& attention, bool backward, int pack, int threads);
 
   // How many threads should claim batches.
   int workers() const { return workers_; }
+  // What one of them must hold.
+  Layout layout(int worker) const;
   // Batches are claimed in order, and wait only for earlier ones, so no number of threads can deadlock.
   bool claim(Batch& batch);
   // Takes the batch's next task, if it has one.
@@ -94,15 +82,16 @@ class Schedule {
   };
 
   void list_jobs(const Attention& attention, bool backward);
+  bool share_memory(const Attention& attention);
   void order_jobs();
-  void split_backward();
-  int count_affordable(const Attention& attention, bool backward) const;
+  void split_backward(bool every_document);
   void form_batches();
   int32_t count_tasks(const Job& job) const { return key_heads_ * (job.split ? job.tile_count : 1); }
   size_t count_sums(const Job& job) const { return size_t(job.document->keys.size()) * sum_size_; }
 
   const int32_t key_heads_, sum_size_;
-  int workers_;
+  int workers_, roomy_workers_ = INT32_MAX;
+  Layout layout_;
   double total_cost_ = 0;
   std::vector<Job> jobs_;
   std::vector<Ticket> batch_starts_;  // where each batch begins, and the last one ends

@@ -7,13 +7,13 @@
 
 namespace packattn::cpu {
 
-void run_on_threads(int workers, int threads, const std::function<void(Scratch&)>& work) {
-  auto run = [&] {
+void run_on_threads(int workers, int threads, const std::function<void(int, Scratch&)>& work) {
+  auto run = [&](int worker) {
     thread_local Scratch scratch;
     scratch.rewind();
-    work(scratch);
+    work(worker, scratch);
   };
-  if (workers <= 1) return run();
+  if (workers <= 1) return run(0);
 
   // torch.set_flush_denormal reaches the calling thread alone, and every thread must round alike.
   std::fenv_t callers;
@@ -26,7 +26,7 @@ void run_on_threads(int workers, int threads, const std::function<void(Scratch&)
     std::fegetenv(&own);
     std::fesetenv(&callers);
     try {
-      run();
+      run(omp_get_thread_num());
     } catch (...) {
 #pragma omp critical
       failure = std::current_exception();

@@ -6,6 +6,7 @@
 
 #include "cpu/functions.h"
 #include "cpu/panel.h"
+#include "cpu/schedule.h"
 
 namespace packattn::cpu::PACKATTN_ISA {
 
@@ -96,6 +97,7 @@ class Tile {
     chunk.last = position == keys.end;
     chunk.real_count = count;
     chunk.count = round_up(count, 2);
+    chunk.strip = {0, chunk.count};
     for (; count % kLanes; ++count) chunk.positions[count] = chunk.untils[count] = 0;
   }
 
@@ -146,7 +148,7 @@ class Tile {
   // Whether the tile has so few rows, as in decoding, that packing its keys would cost more than their scores.
   bool thin() const { return panel_count == 1 && panels[0].rows <= kThinRows && !attention_.seed; }
 
-  // Calls visit(key, products) for each kLanes keys of the chunk, with a vector for each row: its products with their
+  // Calls visit(key, products) for each kLanes keys of the strip, with a vector for each row: its products with their
   // rows of `keys`. Meanwhile it requests their rows of `wanted`.
   template <class Visit>
   void multiply_thinly(const Tensor& queries, const Tensor& keys, const Tensor& wanted, int size, float factor,
@@ -155,7 +157,7 @@ class Tile {
     const T* later[kMaxChunkKeys];
     std::copy_n(list_keys(wanted), round_up(chunk.real_count, kLanes), later);
     const T* const* many = list_keys(keys);
-    for (int key = 0; key < chunk.count; key += kLanes) {
+    for (int key = chunk.strip.begin; key < chunk.strip.end; key += kLanes) {
       Floats products[kThinRows];
       multiply_unpacked(few, panels[0].rows, many + key, std::min(kLanes, chunk.count - key),
                         many + (key + kLanes < chunk.count ? key + kLanes : key), later + key, size, factor, products);
@@ -314,6 +316,7 @@ class Tile {
 // Calls visit(tile, upcoming) for each tile of this thread's tasks. `upcoming` is the next one, if that is known.
 template <class T, class Visit>
 void for_each_tile(const Attention& attention, Schedule& schedule, Visit&& visit) {
+  static_assert(sizeof visit + 2 * sizeof(Tile<T>) <= kStackBytes);
   Tile<T> tiles[2] = {Tile<T>(attention), Tile<T>(attention)};
   auto current = &tiles[0], upcoming = &tiles[1];
   for (Schedule::Batch batch; schedule.claim(batch);) {

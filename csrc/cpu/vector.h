@@ -89,6 +89,18 @@ inline Floats at_least(Floats floor, Floats value) {
 #endif
 }
 
+// Keeps the compiler from fusing the multiplication that gave `values` with a later addition.
+inline Floats unfused(Floats values) {
+#if defined(__x86_64__)
+  asm("" : "+v"(values));
+#elif defined(__aarch64__)
+  asm("" : "+w"(values));
+#else
+  asm("" : "+m"(values));
+#endif
+  return values;
+}
+
 // Alternates the lanes of the lower (0) or upper (1) halves of two vectors.
 template <int kHalf>
 inline Floats zip(Floats even, Floats odd) {

@@ -55,6 +55,14 @@ def cpu_recur(
     arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None, instruction_set: int, threads: int, /
 ) -> None: ...
 
+# For the tests: the CPU kernels with every thread lean, and the schedule that csrc/python/tasks.h describes.
+cpu_lean_forward = cpu_forward
+cpu_lean_backward = cpu_backward
+
+def cpu_list_tasks(
+    arguments: Arguments, out: Tensor, lse: Tensor, backward: bool, instruction_set: int, threads: int, /
+) -> tuple[list[bool], list[int], list[list[tuple[int, int, int]]]]: ...
+
 # Only in a build with CUDA.
 cuda_version: int  # of the toolkit that built it: 13000 for 13.0
 

@@ -93,7 +93,7 @@ void convolve(const Convolution& convolution, const ConvolutionGradients* gradie
   ConvolutionTasks tasks{rows, columns, parts.data(), Tickets(count)};
   advise(gradients ? gradients->x : convolution.out, paths, element_bytes(convolution.dtype));
   const bool parallel = int64_t{paths.batch} * paths.tokens * convolution.channels >= kParallelConvolution;
-  run_on_threads(parallel ? int(std::min<int64_t>(threads, count)) : 1, threads, [&](Scratch& scratch) {
+  run_on_threads(parallel ? int(std::min<int64_t>(threads, count)) : 1, threads, [&](int, Scratch& scratch) {
     kConvolutions[int(instruction_set)](convolution, gradients, tasks, scratch);
   });
   if (!gradients) return;
@@ -121,8 +121,9 @@ void recur(const Recurrence& recurrence, const RecurrenceTensors* gradients, Ins
   const auto workers = int(std::min<size_t>(wanted, schedule.tasks.size()));
   RecurrenceTasks tasks{schedule.tasks, count_piece_chunks(recurrence, schedule.longest, workers),
                         Tickets(schedule.tasks.size())};
-  run_on_threads(workers, threads,
-                 [&](Scratch& scratch) { kRecurrences[int(instruction_set)](recurrence, gradients, tasks, scratch); });
+  run_on_threads(workers, threads, [&](int, Scratch& scratch) {
+    kRecurrences[int(instruction_set)](recurrence, gradients, tasks, scratch);
+  });
 }
 
 }  // namespace packattn::cpu
