@@ -84,7 +84,7 @@ def attempt(args: argparse.Namespace, candidate: Any, timed: bool) -> list[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=("hopper", *COLUMNS))
-    parser.add_argument("--head-size", type=int, choices=(64, 128, 256), default=128)
+    parser.add_argument("--head-size", type=int, choices=(64, 96, 128, 192, 256), default=128)
     parser.add_argument("--heads", type=int, default=32)
     parser.add_argument("--key-heads", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=16384)

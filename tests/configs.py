@@ -26,6 +26,9 @@ CONFIGS = {
     "dropout": dict(dtype=bf16, heads=2, key_heads=1, head_size=64, dropout_p=0.25),
     "extras": dict(dtype=bf16, heads=4, key_heads=2, head_size=64, **EXTRAS),
     "sinks": dict(dtype=fp16, heads=2, key_heads=2, head_size=128, sinks=True, grad_lse=True),
+    # The tuned kernels multiply these sizes in two parts.
+    "everything80": dict(dtype=bf16, heads=4, key_heads=2, head_size=80, dropout_p=0.1, **EXTRAS),
+    "everything192": dict(dtype=fp16, heads=2, key_heads=1, head_size=192, value_size=128, dropout_p=0.1, **EXTRAS),
     # The portable GPU kernels serve these.
     "fp32": dict(dtype=fp32, heads=2, key_heads=1, head_size=32),
     "size1": dict(dtype=bf16, heads=2, key_heads=2, head_size=1),
@@ -34,6 +37,7 @@ CONFIGS = {
     "everything": dict(dtype=fp32, heads=4, key_heads=2, head_size=20, value_size=7, dropout_p=0.1, **EXTRAS),
 }
 WITHOUT_DROPOUT = [name for name, config in CONFIGS.items() if "dropout_p" not in config]
+WITH_DROPOUT = [name for name in CONFIGS if name not in WITHOUT_DROPOUT]
 # One for each way through the kernels.
 MAIN = ["plain", "size128", "extras", "fp32"]
 EVERY_ARCH = ["plain", "size128", "size256", "extras", "fp32"]

@@ -62,7 +62,8 @@ def compile_row(architecture, element_bytes, size, tf32):
         from packattn.triton_kernels.hopper import launch
 
         launch.processors = lambda device: 1
-        launch.backward(arguments, variant, *tensors)
+        arguments = arguments._replace(seed=torch.tensor(0), dropout_p=0.1)
+        launch.backward(arguments, variant_for(check(arguments), architecture, tf32), *tensors)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from configs import build, each_config
+from configs import WITH_DROPOUT, build, each_config
 from oracle import assert_accurate, assert_same_bits
 
 
-@each_config(["dropout", "everything"], every_arch=["dropout"])
+@each_config(WITH_DROPOUT, every_arch=["dropout"])
 @pytest.mark.parametrize("chance", [1e-9, 0.1, 0.5, 0.95])
 def test_kernels_drop_the_same_weights_as_the_oracle(device, config, chance):
     case = build(config, device, [3, 1, 150, 20], [5, 1, 140, 20], dropout_p=chance, dropout_seed=5)

@@ -39,7 +39,7 @@ def test_every_row_of_the_tables_fits_shared_memory_on_every_card():
 
 
 @pytest.mark.cuda
-@each_config(["size128", "group3", "size256"], every_arch=["group3"])
+@each_config(["size128", "group3", "size256", "everything80", "everything192"], every_arch=["group3"])
 def test_short_and_long_items_follow_each_other_round_every_ring(config):
     """Each block takes many items, and its consumers skip runs of steps of many lengths."""
     case = build(config, "cuda", [3, 70, 64, 200, 17, 129, 33, 1] * 3)

@@ -146,7 +146,7 @@ def test_tensors_on_a_device_that_is_not_current(config):
             assert torch.cuda.current_device() == current
 
 
-@each_config(["plain", "size128", "extras", "group3", "size256"])
+@each_config(["plain", "size128", "extras", "group3", "size256", "everything80", "everything192"])
 def test_a_thousand_runs_on_long_documents_give_the_same_bits(config):
     parents = [-1, 0, 0, 0, -1, 4, 5, 4] if config == "group3" else None
     case = build(config, "cuda", [4096, 37, 1024, 2500] * 2, causal=config != "extras", parents=parents)
@@ -158,7 +158,7 @@ def test_a_thousand_runs_on_long_documents_give_the_same_bits(config):
     assert dict(zip(Result._fields, different.tolist(), strict=True)) == dict.fromkeys(Result._fields, 0)
 
 
-@each_config(["plain", "size128", "size256", "dropout"])
+@each_config(["plain", "size128", "size256", "dropout", "everything80", "everything192"])
 def test_long_documents_are_accurate(config):
     assert_accurate(build(config, "cuda", [2100, 37, 1025]))
 

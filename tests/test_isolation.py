@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from arrange import INPUTS, part, spans, take
-from configs import MAIN, WITHOUT_DROPOUT, build, each_config
+from configs import MAIN, WITH_DROPOUT, WITHOUT_DROPOUT, build, each_config
 from oracle import assert_same_bits, offsets
 
 MASKS = {
@@ -47,7 +47,7 @@ def test_neighbours_of_nan_and_inf_change_nothing(device, config, mask):
             assert_same_bits(part(result, *region), part(clean, *region))
 
 
-@each_config(["dropout", "everything"])
+@each_config(WITH_DROPOUT)
 def test_neighbours_of_nan_change_nothing_under_dropout(device, config):
     case = build(config, device, [3, 70, 5])
     result = poison(case, [spans(case, 0, 1), spans(case, 2, 3)], torch.nan).run()
@@ -76,7 +76,10 @@ def test_empty_documents_and_the_kind_of_offsets_change_nothing(device):
     assert_same_bits(case.but(cu_seqlens_k=case.cu_seqlens.clone()).run(), case.run())
 
 
-@each_config(["size128", "extras", "dropout", "fp32"], every_arch=["size128"])
+@each_config(
+    ["size128", "extras", "dropout", "everything80", "everything192", "group7", "size192", "fp32"],
+    every_arch=["size128"],
+)
 def test_every_run_gives_the_same_bits(device, config):
     case = build(config, device, [400, 9], causal=config != "extras")
     first = case.run()

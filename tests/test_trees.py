@@ -12,8 +12,8 @@ from configs import CONFIGS, build, each_config
 from oracle import Result, assert_accurate, assert_same_bits, make_case, offsets
 from packattn.api import plan_tree
 
-# Each GPU kernel: Hopper's at two head sizes, every option, the forward's narrower tiles, and the portable ones.
-TREE_CONFIGS = ["size128", "group3", "extras", "size256", "everything"]
+# Each GPU kernel: Hopper's at several head sizes, every option, the forward's narrower tiles, and the portable ones.
+TREE_CONFIGS = ["size128", "group3", "extras", "size256", "everything80", "everything192", "everything"]
 
 # Lengths and parents. The first tree has a branch that skips whole tiles of its sibling, and a branch with no tokens.
 # Then come a plain document, a tiny tree, a tree whose root has no tokens, and another plain document.

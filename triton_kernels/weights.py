@@ -125,6 +125,11 @@ def finish_delta(
     return delta
 
 
+def dropout_constants(chance: float) -> tuple[float, float]:
+    """Dropout's threshold, and the gain of the weights that it keeps. As floats, on which Triton never specialises."""
+    return float(int(chance * 2**24)), 1 / (1 - chance)
+
+
 @triton.jit
 def _start_mix(bits: tl.tensor) -> tl.tensor:
     bits = bits.to(tl.uint32)

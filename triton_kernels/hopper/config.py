@@ -12,14 +12,24 @@ from packattn.triton_kernels.variant import Variant
 
 TILE = gl.constexpr(64)
 """The rows of a step, the keys of a consumer, and the columns of a panel of `dq`."""
-PANEL_BYTES = 4 * TILE.value**2
+WIDTHS = (64, 96, 128, 192, 256)
+"""A head size costs what the next of these does."""
+PARTIAL_COLUMNS = 128
+"""Tensor maps see the partial `dq` by tile as rows of this many values."""
 
 
 @dataclass(frozen=True, eq=False)
 class Config:
     variant: Variant
     size: int
-    """The head size, padded as it is in shared memory."""
+    """The columns of every buffer in shared memory, a power of two."""
+    head_width: int
+    """The columns of queries and keys that are multiplied."""
+    value_width: int
+    box_columns: int
+    """The columns that one tensor map's box brings: a whole buffer's, or a panel's where some are not needed."""
+    partial_box: tuple[int, int]
+    """A panel of a partial `dq` by tile, or half of one if the last panel is only half full."""
     halves: int
     """2 when each consumer takes half of a key tile, and 1 when each takes one of the tile's two gradients."""
     keys: int
@@ -40,6 +50,10 @@ class Config:
     """Tickets alternate between as many key heads as keep those heads, times the document's slots, within this."""
     stages: int
     """Of the ring of queries, and of the ring of `dS`. A consumer that skips steps relies on the two being equal."""
+    message_stages: int
+    """Of the ring of steps' descriptions."""
+    parks_weights: bool
+    """Whether the weights wait for `dP` in the buffer for `dS`. Softcap and dropout leave no registers for them."""
     registers: tuple[int, int, int]
     """The registers of a thread in a consumer, in the `dq` warpgroup, and in the loaders and movers."""
 
@@ -56,7 +70,8 @@ class Config:
         variant = self.variant
         rows = query_tokens * variant.heads + key_tokens * variant.key_heads
         tensors_and_gradients = 2 * rows * (variant.head_size + variant.value_size) * variant.element_bytes
-        return self.tiles(query_tokens, key_tokens) * self.panels * PANEL_BYTES <= tensors_and_gradients * 7 / 8
+        scratch = 4 * self.tiles(query_tokens, key_tokens) * TILE.value * self.head_width
+        return scratch <= tensors_and_gradients * 7 / 8
 
     @functools.cached_property
     def has_rows(self) -> bool:
@@ -75,27 +90,38 @@ class Settings(NamedTuple):
 LARGEST_PACK = 8
 # `section_slots` was measured with four query heads of size 128 to a key head.
 TUNED_GROUP_COLUMNS = 4 * 128
-# By head size. 64 and 128 were measured on an H100. bench/tune.py times the alternatives.
+# By the larger width. 64 and 128 were measured on an H100. bench/tune.py times the alternatives.
 SETTINGS = {
     64: Settings(section_slots=256, stages=4, registers=(184, 88, 56)),
+    96: Settings(section_slots=256, stages=2, registers=(200, 72, 40)),
     128: Settings(section_slots=256, stages=2, registers=(208, 64, 32)),
+    192: Settings(section_slots=256, stages=2, registers=(184, 88, 56)),
     256: Settings(section_slots=256, stages=2, registers=(200, 72, 40)),
 }
+
+
+def _width(size: int) -> int:
+    return next(width for width in WIDTHS if width >= size)
 
 
 @functools.cache
 def configure(variant: Variant) -> Config:
     pack = math.gcd(variant.group, LARGEST_PACK)
     halves = 2 if variant.block <= 128 else 1
-    settings = SETTINGS[variant.block]
+    head_width, value_width = _width(variant.head_size), _width(variant.value_size)
+    settings = SETTINGS[max(head_width, value_width)]
     # Interleave more key heads when each has little work, so that a tile's `dq` is ready before the next tile needs it.
     interleaving = max(TUNED_GROUP_COLUMNS // (variant.group * variant.block), 1)
     return Config(
         variant=variant,
         size=variant.block,
+        head_width=head_width,
+        value_width=value_width,
+        box_columns=variant.block if min(head_width, value_width) > variant.block - TILE.value else TILE.value,
+        partial_box=(TILE.value * math.gcd(head_width, TILE.value) // PARTIAL_COLUMNS, PARTIAL_COLUMNS),
         halves=halves,
         keys=halves * TILE.value,
-        panels=math.ceil(variant.head_size / TILE.value),
+        panels=math.ceil(head_width / TILE.value),
         short=TILE.value if halves == 2 else tiles_for(variant).short.keys,
         pack=pack,
         tokens=TILE.value // pack,
@@ -103,6 +129,9 @@ def configure(variant: Variant) -> Config:
         group_packs=variant.group // pack,
         section_slots=settings.section_slots * interleaving,
         stages=settings.stages,
+        # Dropout's hashes need the shared memory that a shorter ring frees.
+        message_stages=2 * settings.stages + 6 if variant.dropout else 16,
+        parks_weights=variant.softcap or variant.dropout,
         registers=settings.registers,
     )
 
@@ -110,5 +139,5 @@ def configure(variant: Variant) -> Config:
 def scratch_fits(variant: Variant) -> bool:
     """Whether, in self-attention, the partial `dq` by tile is within the memory bound. For tiny heads it is not."""
     config = configure(variant)
-    scratch = 4 * variant.heads * config.panels * TILE.value * (1 + config.tokens / config.keys)
+    scratch = 4 * variant.heads * config.head_width * (1 + config.tokens / config.keys)
     return scratch <= 2 * 2 * (variant.heads + variant.key_heads) * (variant.head_size + variant.value_size)

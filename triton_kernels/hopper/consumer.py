@@ -2,17 +2,15 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.hopper.barriers import stage_of
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import Buffers, ClippedMap, KernelArguments, product_layout, store_box, zeros
-from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step, locate_rows
+from packattn.triton_kernels.hopper.dropout import kept
+from packattn.triton_kernels.hopper.memory import Buffers, ClippedMap, KernelArguments, store_tile
+from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step, locate_rows, receive
+from packattn.triton_kernels.hopper.products import parts_of, product_layout
 from packattn.triton_kernels.huge_scores import HUGE_LSE, is_huge, load_normalisers
 from packattn.triton_kernels.plan.slots import load_spans
 from packattn.triton_kernels.weights import LOG2E, NEVER, exponent, score
@@ -30,11 +28,6 @@ def between(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     # leaves a constant for each column.
     columns = indices(1)[None, :]
     return ((columns & ~6) - (low[:, None] - (columns & 6))).to(gl.uint32) < (high - low).to(gl.uint32)[:, None]
-
-
-@gluon.jit
-def as_operand(tile: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(tile, gl.DotOperandLayout(0, product_layout(COLUMNS), 2), assert_trivial=True)
 
 
 @gluon.jit
@@ -61,15 +54,23 @@ def widen(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def times(weights: gl.tensor, slope: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    if slope is not None:
-        tile *= widen(slope)
-    return widen(weights) * tile
+def round_weights(weights: gl.tensor, slope: gl.tensor, DTYPE: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """From marked weights, the 16-bit factors of `dv` and of `dS`. Only softcap and dropout make them differ."""
+    rounded = narrow(weights, DTYPE)
+    return kept(rounded, C), narrow(weights * widen(slope), DTYPE) if C.variant.softcap else rounded
 
 
 @gluon.jit
-def start_product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> gl.tensor:
-    return warpgroup_mma(left, right.permute((1, 0)), zeros(TILE), use_acc=False, is_async=True)
+def find_grad_scores(
+    args: KernelArguments, factors: gl.tensor, grad_weights: gl.tensor, less_delta: gl.tensor
+) -> gl.tensor:
+    """`less_delta` is needed only for dropout. Otherwise `grad_weights` must hold `dP - delta` already."""
+    if args.dropout_gain is None:
+        return widen(factors) * grad_weights
+    else:
+        # A dropped weight has no `dP`, but it had its share of the softmax.
+        marked = widen(factors)
+        return gl.abs(marked) * gl.where(marked > 0, gl.fma(grad_weights, args.dropout_gain, less_delta), less_delta)
 
 
 @gluon.jit
@@ -84,16 +85,18 @@ def arrive_as(barriers: gl.shared_memory_descriptor, use: gl.tensor, alone: gl.t
 
 @gluon.jit
 def store_gradient(
-    tensor: ClippedMap, buffer: gl.shared_memory_descriptor, gradient: gl.tensor, place: gl.tuple
+    tensor: ClippedMap, buffer: gl.shared_memory_descriptor, gradient: gl.tuple, place: gl.tuple, WIDTH: gl.constexpr
 ) -> None:
-    buffer.store(gradient.to(buffer.dtype))
+    parts = parts_of(buffer, WIDTH)
+    for part in gl.static_range(len(parts)):
+        parts[part].store(gradient[part].to(buffer.dtype))
     fence_async_shared()
     barrier()
-    store_box(tensor, buffer, place)
+    store_tile(tensor, buffer, place, WIDTH)
 
 
 @gluon.jit
-def load_by_query(ring: gl.shared_memory_descriptor, use: gl.tensor) -> gl.tensor:
+def load_by_column(ring: gl.shared_memory_descriptor, use: gl.tensor) -> gl.tensor:
     return stage_of(ring, use).load(gl.SliceLayout(0, product_layout(TILE)))
 
 
@@ -125,33 +128,31 @@ def find_exponents(
     C: gl.constexpr,
     HALF: gl.constexpr,
 ) -> gl.tuple:
-    """The base-2 logarithms of the weights, keys by queries, and the softcap's slope."""
+    """The base-2 logarithms of the weights, keys by queries, and any softcap's slope in 16 bits.
+
+    `spans` is None where there are no registers to hold it. Softcap likewise loads `lse` anew, once its `tanh` is done.
+    """
     V: gl.constexpr = C.variant
     scores, slope = score(products, args.scale, args.softcap, V)
+    if V.softcap:
+        slope = narrow(slope, buffers.queries.dtype)
     if step.flags & LARGE:
+        if V.softcap:
+            lse = load_by_column(buffers.lses, use)
         shifted = scores - lse[None, :]
         if gl.max(gl.abs(lse)) >= HUGE_LSE:
-            exponents = exponent(shifted, _load_corrections(args, step, load_by_query(buffers.lses, use), C)[None, :])
+            exponents = exponent(shifted, _load_corrections(args, step, load_by_column(buffers.lses, use), C)[None, :])
         else:
             exponents = exponent(shifted, 0.0)
     elif V.softcap:
-        exponents = gl.fma(scores, LOG2E, lse[None, :])
+        exponents = gl.fma(scores, LOG2E, load_by_column(buffers.lses, use)[None, :])
     else:
         exponents = gl.fma(products, args.scale * LOG2E, lse[None, :])
     if step.flags & MASKED:
-        low, high = [gl.maximum(gl.minimum(bound - step.begin, C.tokens), 0) * C.pack for bound in spans]
+        bounds = load_key_spans(args, Item(*receive(buffers.items, step.item)), HALF) if spans is None else spans
+        low, high = [gl.maximum(gl.minimum(bound - step.begin, C.tokens), 0) * C.pack for bound in bounds]
         exponents = gl.where(between(low, high), exponents, NEVER)
     if V.branches and step.flags & WINDOWED != 0:
-        firsts = load_by_query(buffers.firsts, use).to(gl.int32)
+        firsts = load_by_column(buffers.firsts, use).to(gl.int32)
         exponents = gl.where(HALF * TILE + indices(0)[:, None] >= firsts[None, :], exponents, NEVER)
     return exponents, slope
-
-
-@gluon.jit
-def start_grad_weights(
-    value: gl.shared_memory_descriptor, grad_out: gl.shared_memory_descriptor, less_delta: gl.tensor
-) -> gl.tensor:
-    """The sum starts from -delta, which spares a subtraction and the registers to hold it meanwhile."""
-    return warpgroup_mma(
-        value, grad_out.permute((1, 0)), gl.broadcast(less_delta[None, :], zeros(TILE))[0], is_async=True
-    )

@@ -10,7 +10,7 @@ from packattn.triton_kernels.hopper.config import TILE
 from packattn.triton_kernels.hopper.key_gradients import form_grad_keys
 from packattn.triton_kernels.hopper.loader import load, load_values
 from packattn.triton_kernels.hopper.memory import Buffers, ClippedMap, KernelArguments, tile_layout
-from packattn.triton_kernels.hopper.messages import MESSAGE_STAGES, MOVERS, WORDS
+from packattn.triton_kernels.hopper.messages import MOVERS, WORDS
 from packattn.triton_kernels.hopper.query_gradient import form_grad_queries, move_panels
 from packattn.triton_kernels.hopper.wide_heads import form_one_gradient
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS
@@ -27,7 +27,7 @@ def _consume(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.
         form_one_gradient(args, buffers, barriers, C, HALF)
 
 
-@cached_kernel(gluon.jit, unaligned=["sinks", "lse", "grad_lse"])
+@cached_kernel(gluon.jit, unaligned=["sinks", "lse", "grad_lse", "seed"])
 def hopper_backward_kernel(
     query_spans: gl.tensor,
     key_spans: gl.tensor,
@@ -39,6 +39,7 @@ def hopper_backward_kernel(
     delta: gl.tensor,
     counters: gl.tensor,
     partials: gl.tensor,
+    seed: gl.tensor,
     query: gl.tensor,
     grad_out: gl.tensor,
     key: gl.tensor,
@@ -57,12 +58,15 @@ def hopper_backward_kernel(
     by_row: gl.int32,
     scale: gl.tensor,
     softcap: gl.tensor,
+    dropout_threshold: gl.tensor,
+    dropout_gain: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     SIZE: gl.constexpr = C.size
     HALVES: gl.constexpr = C.halves
     ITEMS: gl.constexpr = 2
     STEPS: gl.constexpr = C.stages
+    MESSAGE_STAGES: gl.constexpr = C.message_stages
     CONSUMER: gl.constexpr = C.registers[0]
     QUERY: gl.constexpr = C.registers[1]
     PRODUCER: gl.constexpr = C.registers[2]
@@ -73,10 +77,13 @@ def hopper_backward_kernel(
     gl.static_assert(C.pack * C.tokens == TILE and 8 % C.pack == 0, "a head pack must divide each 8 rows of a step")
     gl.static_assert(SLOT_TOKENS % C.keys == 0, "a key tile must lie within one slot")
     gl.static_assert(C.short <= TILE, "a short document's keys must fit one consumer")
-    gl.static_assert(C.variant.head_size <= C.panels * TILE and C.panels * TILE <= SIZE, "the panels must cover dq")
+    gl.static_assert(C.head_width <= C.panels * TILE and C.panels * TILE <= SIZE, "the panels must cover dq")
     gl.static_assert(C.keys < 256, "`firsts` counts a tile's keys in a byte")
     # The loader can lead the consumers by STEPS, they the dq warpgroup by as many, and that the movers by 4.
-    gl.static_assert(2 * STEPS + 4 <= MESSAGE_STAGES, "a step's message could be overwritten before it is read")
+    # It sends each mover's last message without waiting.
+    gl.static_assert(
+        2 * STEPS + 4 + MOVERS <= MESSAGE_STAGES, "a step's message could be overwritten before it is read"
+    )
     buffers = Buffers(
         key_tiles=gl.allocate_shared_memory(dtype, [2 * ITEMS if HALVES == 2 else 1, TILE, SIZE], tiled),
         value_tiles=gl.allocate_shared_memory(dtype, [HALVES, TILE, SIZE], tiled),
@@ -85,6 +92,7 @@ def hopper_backward_kernel(
         lses=gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
         deltas=gl.allocate_shared_memory(gl.float32, [STEPS, TILE], plain),
         firsts=gl.allocate_shared_memory(gl.uint8, [STEPS, TILE], plain) if C.variant.branches else None,
+        column_bits=gl.allocate_shared_memory(gl.uint32, [STEPS, TILE], plain) if C.variant.dropout else None,
         grad_scores=gl.allocate_shared_memory(dtype, [HALVES * STEPS, TILE, TILE], tiled),
         panels=gl.allocate_shared_memory(dtype, [HALVES, 2 * TILE, TILE], tiled),
         items=gl.allocate_shared_memory(gl.int32, [ITEMS, WORDS], plain),
@@ -112,6 +120,7 @@ def hopper_backward_kernel(
         ClippedMap(grad_key, key_tokens), ClippedMap(grad_value, key_tokens), ClippedMap(grad_query, query_tokens),
         partial_map, ClippedMap(row_map, query_tokens), by_row, query_spans, key_spans, slots,
         sinks, lse, normalisers, grad_lse, delta, counters, partials, query_tokens, key_tokens, scale, softcap,
+        seed, dropout_threshold, dropout_gain,
     )  # fmt: skip
 
     gl.static_assert(

@@ -12,9 +12,10 @@ from packattn.triton_kernels.compat.launcher import TensorMap
 from packattn.triton_kernels.hopper.config import TILE, configure
 from packattn.triton_kernels.hopper.kernel import OPTIONS, hopper_backward_kernel
 from packattn.triton_kernels.hopper.memory import EXTENT, tile_layout
-from packattn.triton_kernels.hopper.query_gradient import PARTIAL_BOX, PARTIAL_LAYOUT
+from packattn.triton_kernels.hopper.query_gradient import PARTIAL_LAYOUT
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.variant import Variant
+from packattn.triton_kernels.weights import dropout_constants
 
 BOX_LAYOUTS = {2: tile_layout(5), 4: tile_layout(5, 32)}  # by element bytes
 
@@ -55,24 +56,27 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
     tokens = batch * query_tokens, batch * key_tokens
     tiles, by_row = config.tiles(*tokens), config.has_rows and not config.tiles_fit(*tokens)
     # Never empty, since a tensor map needs an address.
-    partials = empty(lse, query.numel() if by_row else max(tiles * config.panels * tile**2, 4))
+    partials = empty(lse, query.numel() if by_row else max(tiles * tile * config.head_width, 4))
     counters = empty(arguments.slots, 1 + tiles)
     normalisers = delta_pass.prepare(arguments, variant, upstream, gradients, counters, config.short)
     if config.halves == 1:
         portable.backward_short(arguments, variant, upstream, gradients)
-    query_box, key_box = [1, 1, config.tokens, config.pack, config.size], [1, 1, tile, 1, config.size]
-    panel_box, partial_rows = [*query_box[:4], tile], max(tiles * config.panels, 1) * PARTIAL_BOX[0]
+    query_box, key_box = [1, 1, config.tokens, config.pack, config.box_columns], [1, 1, tile, 1, config.box_columns]
+    panel_box, partial_box = [*query_box[:4], tile], [*config.partial_box]
+    partial_rows = max(tiles, 1) * tile * config.head_width // partial_box[1]
     hopper_backward_kernel.launch(
         processors(device),
         (
-            *(*plan, arguments.sinks, lse, normalisers, grad_lse, gradients.delta, counters, partials),
+            *(*plan, arguments.sinks, lse, normalisers, grad_lse, gradients.delta, counters, partials, arguments.seed),
             *[_clipped(tensor, query_box) for tensor in (query, grad_out)],
             *[_clipped(tensor, key_box) for tensor in (key, value, gradients.key, gradients.value)],
             _clipped(gradients.query, panel_box),
-            TensorMap(partials, [partial_rows, PARTIAL_BOX[1]], [PARTIAL_BOX[1], 1], PARTIAL_BOX, PARTIAL_LAYOUT),
+            TensorMap(partials, [partial_rows, partial_box[1]], [partial_box[1], 1], partial_box, PARTIAL_LAYOUT.value),
             _clipped(gradients.query, panel_box, partials) if config.has_rows else None,
             *(map(_batch_tokens, (query, grad_out, key, value)) if batch > 1 else (0, 0, 0, 0)),
-            *(query_tokens, key_tokens, int(by_row), arguments.score_scale, float(arguments.softcap), config),
+            *(query_tokens, key_tokens, int(by_row), arguments.score_scale, float(arguments.softcap)),
+            *(dropout_constants(arguments.dropout_p) if variant.dropout else (None, None)),
+            config,
         ),
         OPTIONS,
     )

@@ -7,7 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait_for_previous
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments, load_box
+from packattn.triton_kernels.hopper.dropout import hash_keys, hash_queries
+from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments, load_tile, tile_bytes
 from packattn.triton_kernels.hopper.messages import (
     ACTIVE,
     FINAL,
@@ -45,9 +46,9 @@ def _send_item(
     if C.halves == 1:
         mbarrier.arrive(full)
     else:
-        mbarrier.expect(full, C.keys * C.size * 2)
+        mbarrier.expect(full, 2 * tile_bytes(C.head_width))
         for half in gl.static_range(2):
-            load_box(args.key, stage_of(buffers.key_tiles, 2 * use + half), half_keys(item, half), full)
+            load_tile(args.key, stage_of(buffers.key_tiles, 2 * use + half), half_keys(item, half), full, C.head_width)
 
 
 @gluon.jit
@@ -71,9 +72,9 @@ def _send_step(
             firsts, _ = load_spans(args.query_spans, step.batch, args.query_tokens, tokens, tokens < step.end)
     wait_for_previous(barriers.step_empty, use)
     full, place = stage_of(barriers.step_full, use), (step.batch, step.begin, step.end, step.head)
-    mbarrier.expect(full, 2 * TILE * C.size * 2)
-    load_box(args.query, stage_of(buffers.queries, use), place, full)
-    load_box(args.grad_out, stage_of(buffers.grad_outs, use), place, full)
+    mbarrier.expect(full, tile_bytes(C.head_width) + tile_bytes(C.value_width))
+    load_tile(args.query, stage_of(buffers.queries, use), place, full, C.head_width)
+    load_tile(args.grad_out, stage_of(buffers.grad_outs, use), place, full, C.value_width)
     if LONG:
         large = gl.max((gl.abs(lse) > LARGEST_SCALED_LSE).to(gl.int32)) > 0
         stage_of(buffers.lses, use).store(gl.where(large, lse, lse * -LOG2E))
@@ -82,6 +83,10 @@ def _send_step(
         if C.variant.branches:
             stage_of(buffers.firsts, use).store(gl.minimum(gl.maximum(firsts - first_key, 0), C.keys).to(gl.uint8))
             step = Step(step.flags | gl.where(gl.max(firsts) > first_key, WINDOWED, 0), *step[1:])
+    if C.variant.dropout:
+        rows = gl.arange(0, TILE, LANES)
+        bits = hash_queries(args, step, rows, C) if LONG else hash_keys(args, first_key + rows)
+        stage_of(buffers.column_bits, use).store(bits)
     send(buffers.steps, use, step)
     arrive(barriers.step_sent, use)
     mbarrier.arrive(full)
@@ -264,10 +269,11 @@ def load_values(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: 
         for half in gl.static_range(1, -1, -1):
             wait_for_previous(barriers.values_empty, 2 * use + half)
             full, place = barriers.values_full.index(half), half_keys(item, half % C.halves)
-            mbarrier.expect(full, TILE * C.size * 2)
             if C.halves == 1 and half == 0:
-                load_box(args.key, buffers.key_tiles.index(0), place, full)
+                mbarrier.expect(full, tile_bytes(C.head_width))
+                load_tile(args.key, buffers.key_tiles.index(0), place, full, C.head_width)
             else:
-                load_box(args.value, buffers.value_tiles.index(half % C.halves), place, full)
+                mbarrier.expect(full, tile_bytes(C.value_width))
+                load_tile(args.value, buffers.value_tiles.index(half % C.halves), place, full, C.value_width)
         use += 1
         item = next_item(buffers, barriers, use)

@@ -1,5 +1,6 @@
 """The kernel's tensors in global memory, its buffers in shared memory, and the TMA copies between them."""
 
+import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -45,6 +46,10 @@ class KernelArguments(NamedTuple):
     key_tokens: Any
     scale: Any
     softcap: Any
+    seed: Any
+    """This and the next two are None without dropout."""
+    dropout_threshold: Any
+    dropout_gain: Any
 
 
 class Buffers(NamedTuple):
@@ -56,21 +61,12 @@ class Buffers(NamedTuple):
     deltas: Any
     firsts: Any
     """For trees: how many of the tile's keys lie before each row's window."""
+    column_bits: Any
+    """For dropout: the part of its hash that comes from each query of a long step, or each key of a short one."""
     grad_scores: Any
     panels: Any
     items: Any
     steps: Any
-
-
-@gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    # ptxas holds one instruction to the 128 registers that each thread starts with.
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, 128), 16])
-
-
-@gluon.jit
-def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([TILE, COLUMNS], gl.float32, product_layout(COLUMNS))
 
 
 @gluon.constexpr_function
@@ -86,16 +82,44 @@ def _box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple,
 
 
 @gluon.jit
-def load_box(
-    tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, full: gl.shared_memory_descriptor
-) -> None:
-    """`place` is a batch row, the first token, the token where zeros begin, and a head."""
-    at, box = _box(tensor, tile, place, 0)
-    load_from_global(tensor.descriptor, at, full, box)
+def _columns(tensor: ClippedMap, tile: gl.shared_memory_descriptor, COLUMN: gl.constexpr) -> Any:
+    """What one box fills of a buffer: all of it, or the panel at `COLUMN`."""
+    if tensor.descriptor.block_shape[4] == tile.shape[1]:
+        return tile
+    else:
+        return reinterpret(tile, tile.dtype, [tile.shape[1] // TILE, TILE, TILE], tile.layout).index(COLUMN // TILE)
+
+
+@gluon.constexpr_function
+def tile_bytes(width: int) -> int:
+    """What `load_tile` brings, zeros included. It is whole panels."""
+    return 2 * TILE.value**2 * math.ceil(width / TILE.value)
 
 
 @gluon.jit
-def store_box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr = 0) -> None:
+def load_tile(
+    tensor: ClippedMap,
+    tile: gl.shared_memory_descriptor,
+    place: gl.tuple,
+    full: gl.shared_memory_descriptor,
+    WIDTH: gl.constexpr,
+) -> None:
+    """`place` is a batch row, the first token, the token where zeros begin, and a head."""
+    BOX: gl.constexpr = tensor.descriptor.block_shape[4]
+    for column in gl.static_range(0, WIDTH, BOX):
+        at, box = _box(tensor, _columns(tensor, tile, column), place, column)
+        load_from_global(tensor.descriptor, at, full, box)
+
+
+@gluon.jit
+def store_tile(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, WIDTH: gl.constexpr) -> None:
+    BOX: gl.constexpr = tensor.descriptor.block_shape[4]
+    for column in gl.static_range(0, WIDTH, BOX):
+        store_box(tensor, _columns(tensor, tile, column), place, column)
+
+
+@gluon.jit
+def store_box(tensor: ClippedMap, tile: gl.shared_memory_descriptor, place: gl.tuple, COLUMN: gl.constexpr) -> None:
     at, box = _box(tensor, tile, place, COLUMN)
     store_to_global(tensor.descriptor, at, box)
 

@@ -57,7 +57,6 @@ BOTH = gl.constexpr(3)  # both consumers' ACTIVE
 
 WORDS = gl.constexpr(8)  # in a message
 MOVERS = gl.constexpr(2)
-MESSAGE_STAGES = gl.constexpr(16)
 
 
 @gluon.jit
@@ -101,7 +100,7 @@ def next_item(buffers: Buffers, barriers: Barriers, use: gl.tensor) -> Item:
 
 @gluon.jit
 def half_keys(item: Item, HALF: gl.constexpr) -> gl.tuple:
-    """Where a half's keys lie, as `load_box` and `store_box` take it."""
+    """Where a half's keys lie, as `load_tile` and `store_tile` take it."""
     return item.batch, item.key_begin + HALF * TILE * (1 - item.short), item.key_end, item.head + HALF * item.short
 
 

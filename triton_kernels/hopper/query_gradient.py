@@ -19,16 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from packattn.triton_kernels.compat.gluon import add_to_global, barrier, reinterpret, store_to_global
 from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait, wait_for_previous
-from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.memory import (
-    Buffers,
-    KernelArguments,
-    add_box,
-    product_layout,
-    store_box,
-    tile_layout,
-    zeros,
-)
+from packattn.triton_kernels.hopper.config import TILE, Config
+from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments, add_box, store_box, tile_layout
 from packattn.triton_kernels.hopper.messages import (
     BOTH,
     FINAL,
@@ -40,10 +32,15 @@ from packattn.triton_kernels.hopper.messages import (
     next_step,
     uniform,
 )
+from packattn.triton_kernels.hopper.products import parts_of, product_layout, zeros
 
 # A partial panel lies in the order of the registers that hold it, so that each warp moves 512 adjacent bytes at a time.
-PARTIAL_BOX = [32, 128]
-PARTIAL_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
+PARTIAL_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2))
+
+
+@gluon.constexpr_function
+def _panel_columns(config: Config, panel: int) -> int:
+    return min(config.head_width - panel * TILE.value, TILE.value)
 
 
 @gluon.jit
@@ -52,8 +49,9 @@ def _execute(INSTRUCTION: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _as_partial(args: KernelArguments, buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descriptor:
-    return reinterpret(stage_of(buffers.panels, use), gl.float32, args.partial_map.block_shape, args.partial_map.layout)
+def _as_partial(buffers: Buffers, use: gl.tensor, ROWS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The staging buffer, as boxes of `ROWS` rows in register order."""
+    return reinterpret(stage_of(buffers.panels, use), gl.float32, [32 // ROWS, ROWS, 128], PARTIAL_LAYOUT)
 
 
 @gluon.jit
@@ -70,14 +68,21 @@ def _as_gradient(buffers: Buffers, use: gl.tensor) -> gl.shared_memory_descripto
 def _in_register_order(panel: gl.tensor) -> gl.tensor:
     # In wgmma's layout a row is (warp, which of a thread's 2 rows, lane // 4), and a column is (block of 8, lane % 4,
     # which of a thread's 2 columns). This puts the block first, then the thread, and then that thread's 4 values.
-    gl.static_assert(panel.shape[0] == 64 and panel.shape[1] == 64, "the order is that of a 64 by 64 tile")
-    return panel.reshape(4, 2, 8, 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(32, 128)
+    gl.static_assert(panel.shape[0] == 64, "the order is that of a warpgroup's 64 rows")
+    BLOCKS: gl.constexpr = panel.shape[1] // 8
+    return panel.reshape(4, 2, 8, BLOCKS, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(4 * BLOCKS, 128)
 
 
 @gluon.jit
-def _load_partial(partial: gl.tensor) -> gl.tensor:
-    rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(TILE)))[:, None]
-    columns = gl.arange(0, TILE, gl.SliceLayout(0, product_layout(TILE)))[None, :]
+def _cells(COLUMNS: gl.constexpr) -> gl.tuple:
+    rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(COLUMNS)))
+    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))[None, :]
+
+
+@gluon.jit
+def _load_partial(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
+    partial = args.partials + (step.tile.to(gl.int64) * C.head_width + PANEL * TILE) * TILE
+    rows, columns = _cells(_panel_columns(C, PANEL))
     thread = rows // 16 * 32 + rows % 8 * 4 + columns % 8 // 2
     addresses = (partial + thread * 4 + columns // 8 * 512).to(gl.int64)
     # Four registers at a time, from the address of the first.
@@ -88,8 +93,8 @@ def _load_partial(partial: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _load_rows(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
     V: gl.constexpr = C.variant
-    rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(TILE)))[:, None]
-    columns = PANEL * TILE + gl.arange(0, TILE, gl.SliceLayout(0, product_layout(TILE)))[None, :]
+    rows, columns = _cells(_panel_columns(C, PANEL))
+    columns += PANEL * TILE
     tokens = step.begin + rows // C.pack
     offsets = (step.batch * args.query_tokens + tokens) * V.heads + step.head + rows % C.pack
     addresses = args.partials + offsets.to(gl.int64) * V.head_size + columns
@@ -107,7 +112,7 @@ def _start_product(
     C: gl.constexpr,
     PANEL: gl.constexpr,
 ) -> gl.tensor:
-    key = stage_of(buffers.key_tiles, C.halves * item_use + half).slice(PANEL * TILE, TILE, 1)
+    key = stage_of(buffers.key_tiles, C.halves * item_use + half).slice(PANEL * TILE, _panel_columns(C, PANEL), 1)
     return warpgroup_mma(
         stage_of(buffers.grad_scores, C.halves * use + half).permute((1, 0)), key, total, use_acc=keep, is_async=True
     )
@@ -122,13 +127,15 @@ def form_grad_queries(args: KernelArguments, buffers: Buffers, barriers: Barrier
         flags, item_use = uniform(step.flags), uniform(step.item)
         finishes = flags & (FOLLOWS | PRECEDES) == FOLLOWS
         for panel in gl.static_range(PANELS):
+            if C.head_width % TILE:
+                total = zeros(_panel_columns(C, panel))
             if finishes:
                 if panel == 0:
                     wait(barriers.turn, use)
                 if C.has_rows and args.by_row != 0:
                     total = _load_rows(args, step, C, panel)
                 else:
-                    total = _load_partial(args.partials + (step.tile.to(gl.int64) * PANELS + panel) * (TILE * TILE))
+                    total = _load_partial(args, step, C, panel)
             if panel == 0:
                 wait(barriers.scores_full, use)
             if C.halves == 2 and flags & BOTH == BOTH:
@@ -148,15 +155,32 @@ def form_grad_queries(args: KernelArguments, buffers: Buffers, barriers: Barrier
             wait_for_previous(barriers.panel_empty, panel_use)
             if flags & PRECEDES:
                 if C.has_rows and args.by_row != 0:
-                    _as_rows(buffers, panel_use).store(total)
+                    parts_of(_as_rows(buffers, panel_use), total.shape[1])[0].store(total)
                 else:
-                    _as_partial(args, buffers, panel_use).store(_in_register_order(total))
+                    _as_partial(buffers, panel_use, total.shape[1] // 2).index(0).store(_in_register_order(total))
             else:
-                _as_gradient(buffers, panel_use).store((total * args.scale).to(buffers.panels.dtype))
+                gradient = parts_of(_as_gradient(buffers, panel_use), total.shape[1])[0]
+                gradient.store((total * args.scale).to(gradient.dtype))
             fence_async_shared()
             arrive(barriers.panel_full, panel_use)
+        if C.head_width % TILE:
+            total = zeros(TILE)
         use += 1
         step = next_step(buffers, barriers.step_sent, use)
+
+
+@gluon.jit
+def _move_partial(
+    args: KernelArguments, buffers: Buffers, use: gl.tensor, step: Step, row: gl.tensor, COLUMNS: gl.constexpr
+) -> None:
+    """A `row` of the partial sums' map holds as much as two columns of a panel."""
+    ROWS: gl.constexpr = args.partial_map.block_shape[0]
+    for box in gl.static_range(COLUMNS // 2 // ROWS):
+        at = [row + box * ROWS, 0]
+        if step.flags & FOLLOWS:
+            add_to_global(args.partial_map, at, _as_partial(buffers, use, ROWS).index(box))
+        else:
+            store_to_global(args.partial_map, at, _as_partial(buffers, use, ROWS).index(box))
 
 
 @gluon.jit
@@ -177,7 +201,7 @@ def move_panels(
         arrive(barriers.turn, use)
 
         for panel in gl.static_range(PANELS):
-            panel_use, at = use * PANELS + panel, [(step.tile * PANELS + panel) * args.partial_map.block_shape[0], 0]
+            panel_use, row = use * PANELS + panel, step.tile * (C.head_width // 2) + panel * TILE // 2
             wait(barriers.panel_full, panel_use)
             place = (step.batch, step.begin, step.end, step.head)
             if step.flags & PRECEDES == 0:
@@ -187,10 +211,8 @@ def move_panels(
                     add_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
                 else:
                     store_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
-            elif step.flags & FOLLOWS:
-                add_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
             else:
-                store_to_global(args.partial_map, at, _as_partial(args, buffers, panel_use))
+                _move_partial(args, buffers, panel_use, step, row, _panel_columns(C, panel))
             tma.store_wait(0)
             arrive(barriers.panel_empty, panel_use)
 

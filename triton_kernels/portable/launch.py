@@ -12,6 +12,7 @@ from packattn.triton_kernels.portable.one_pass import one_pass_kernel
 from packattn.triton_kernels.portable.table import Tiles, tiles_for
 from packattn.triton_kernels.tiles import Backward, Inputs, View
 from packattn.triton_kernels.variant import Variant
+from packattn.triton_kernels.weights import dropout_constants
 
 IRREGULAR_CLASS = 0
 
@@ -21,7 +22,6 @@ def _view(tensor: Tensor) -> View:
 
 
 def _inputs(arguments: Arguments) -> Inputs:
-    chance = arguments.dropout_p
     return Inputs(
         _view(arguments.query),
         _view(arguments.key),
@@ -33,8 +33,7 @@ def _inputs(arguments: Arguments) -> Inputs:
         arguments.seed,
         arguments.score_scale,
         float(arguments.softcap),
-        float(int(chance * 2**24)),
-        1 / (1 - chance),
+        *dropout_constants(arguments.dropout_p),
         arguments.alibi_slopes,
     )
 

@@ -53,7 +53,7 @@ BACKWARD: tuple[Kernel, ...] = (
         _gpu("load_gluon_backward"),
         ["cuda"],
         HALF,
-        (*TUNED, "scale_not_positive"),
+        (*TUNED, "dropout", "scale_not_positive"),
         _gpu("why_not_gluon_backward"),
     ),
     Kernel("portable Triton", _gpu("load_portable_backward"), ["cuda"], HALF_AND_SINGLE, GENERAL),
