@@ -11,15 +11,14 @@ from triton.backends.nvidia.compiler import CUDABackend, nvidia
 
 from packattn.attention.arguments import Arguments, Upstream, empty_gradients
 from packattn.attention.checks import check
+from packattn.core import machine
 from packattn.plan.format import empty_plan
 from packattn.triton_kernels.compat import is_tested_triton
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.portable.table import TILES
 from packattn.triton_kernels.variant import variant_for
-from without_gpu import NoDevice
+from without_gpu import SHARED_KB, NoDevice
 
-# sm_89 has the code and the memory of sm_86.
-SHARED_KB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 ROWS = [(element_bytes, size, tf32) for element_bytes, size in TILES for tf32 in {False, element_bytes == 4}]
 
 run, make_llir, needs = triton.JITFunction.run, CUDABackend.make_llir, {}
@@ -61,13 +60,13 @@ def compile_row(architecture, element_bytes, size, tf32):
     if (architecture, element_bytes) == (90, 2) and size <= 256 and is_tested_triton():
         from packattn.triton_kernels.hopper import launch
 
-        launch.processors = lambda device: 1
         arguments = arguments._replace(seed=torch.tensor(0), dropout_p=0.1)
         launch.backward(arguments, variant_for(check(arguments), architecture, tf32), *tensors)
 
 
 if __name__ == "__main__":
     CUDABackend.make_llir, triton.JITFunction.run = stop_after_layout, record
+    machine.processors = lambda device: 1
     for architecture in [*map(int, sys.argv[1:])] or SHARED_KB:
         triton.runtime.driver.set_active(NoDevice(architecture))
         for row in ROWS:

@@ -38,6 +38,12 @@ def test_every_row_of_the_tables_fits_shared_memory_on_every_card():
     run_script("shared_memory.py")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["80", "86", "90", "100", "120"])
+def test_the_mma_backward_fits_shared_memory_and_spills_nothing_in_its_loops(architecture):
+    run_script("without_gpu.py", "mma", architecture)
+
+
 @pytest.mark.cuda
 @each_config(["size128", "group3", "size256", "everything80", "everything192"], every_arch=["group3"])
 def test_short_and_long_items_follow_each_other_round_every_ring(config):
@@ -74,7 +80,7 @@ def test_a_late_key_that_outgrows_the_running_maximum(config, gain):
 def test_the_kernels_for_ampere_on_whichever_gpu_is_here(config, monkeypatch):
     monkeypatch.setattr(machine, "architecture", lambda device: 80)
     case = build(config, "cuda", [1, 0, 33, 700, 64, 129, 2000, 17] * 3, tail=5)
-    assert "mma.sync" in describe(case.query, case.value)
+    assert describe(case.query, case.value).count("mma.sync") == 2
     assert_accurate(case)
 
 

@@ -1,5 +1,7 @@
 """Runs or compiles the Triton kernels with no GPU. Both change Triton for good, so the tests run this as a script."""
 
+import itertools
+import re
 import sys
 
 import torch
@@ -10,6 +12,7 @@ from oracle import assert_accurate, make_case
 from packattn.attention import table
 from packattn.attention.arguments import Arguments, Upstream, empty_gradients
 from packattn.attention.checks import check
+from packattn.core import machine
 from packattn.core.table import Choice
 from packattn.plan import HEADER_ROWS, MAX_TOKENS, Documents, cpu
 from packattn.plan.format import empty_plan, empty_slots
@@ -19,6 +22,9 @@ from packattn.triton_kernels.plan import planner, trees
 from packattn.triton_kernels.plan import slots as plan_slots
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.variant import variant_for
+
+# sm_89 has the code and the memory of sm_86.
+SHARED_KB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 
 
 def give_cpu_tensors_to(kernel):
@@ -81,15 +87,44 @@ class NoDevice:
         self.get_current_stream = lambda device: 0
 
 
-def compile_kernels(architecture):
+def compile_only(architecture, wanted=""):
+    """From now on, a launch compiles a kernel whose name holds `wanted`, and puts it in the dict that this returns."""
     compiled, run = {}, triton.JITFunction.run
 
-    def compile_only(kernel, *arguments, **options):
-        result = run(kernel, *arguments, **options | {"warmup": True})
-        compiled[result.name] = result
+    def compile_kernel(kernel, *arguments, **options):
+        if wanted in kernel.__name__:
+            compiled[kernel.__name__] = run(kernel, *arguments, **options | {"warmup": True})
 
     triton.runtime.driver.set_active(NoDevice(architecture))
-    triton.JITFunction.run = compile_only
+    triton.JITFunction.run = compile_kernel
+    machine.processors = lambda device: 1
+    return compiled
+
+
+def compile_mma_backward(architecture):
+    """Each row of its table, bare and with each option that takes registers."""
+    from packattn.triton_kernels.ampere import launch
+
+    compiled, faults = compile_only(architecture, "ampere"), []
+    sizes = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512)]
+    for (size, value_size), option in itertools.product(sizes, ("", "branches", "softcap", "dropout")):
+        shapes = (4, size), (1, size), (1, value_size), (4, value_size)
+        query, key, value, out = (torch.empty(16, *shape, dtype=torch.bfloat16) for shape in shapes)
+        lse, seed = torch.empty(4, 16), torch.tensor(0) if option == "dropout" else None
+        options = option if option == "branches" else "", 1.0, 30.0 * (option == "softcap"), 0.1 * (option == "dropout")
+        arguments = Arguments(query, key, value, None, seed, *empty_plan(1, 16, 16, query.device), *options)
+        variant = variant_for(check(arguments), architecture, tf32=False)
+        launch.backward(arguments, variant, Upstream(out, None, out, lse), empty_gradients(arguments, lse))
+        (kernel,) = compiled.values()
+        sass = kernel.asm["sass"]
+        spills = len(re.findall(r"\b(LDL|STL)\b", sass[sass.index("HMMA") : sass.rindex("HMMA")]))
+        if spills or kernel.metadata.shared > SHARED_KB[architecture] * 1024:
+            faults.append((size, option, spills, kernel.metadata.shared))
+    assert not faults, faults
+
+
+def compile_kernels(architecture):
+    compiled = compile_only(architecture)
     queries, keys, slots = empty_plan(1, 16, 16, torch.device("cpu"))
     planner.plan(Documents(queries, keys, *torch.tensor([[0, 16]] * 2), None), (0, 0), slots)
     trees.plan_trees(torch.tensor([0, 16]), torch.tensor([-1]), 3, queries, keys, slots)
@@ -114,11 +149,13 @@ def compile_kernels(architecture):
         if architecture == 90 and is_tested_triton():
             from packattn.triton_kernels.hopper import launch
 
-            launch.processors = lambda device: 1
             launch.backward(arguments, variant, *tensors)
             assert "HGMMA" in compiled.pop("hopper_backward_kernel").asm["sass"]
     assert set(compiled) == expected
 
 
 if __name__ == "__main__":
-    interpret() if sys.argv[1] == "interpret" else compile_kernels(int(sys.argv[1]))
+    if sys.argv[1] == "interpret":
+        interpret()
+    else:
+        (compile_mma_backward if sys.argv[1] == "mma" else compile_kernels)(int(sys.argv[-1]))

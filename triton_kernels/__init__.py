@@ -2,8 +2,9 @@
 
 plan/       the GPU planner, and how kernels read a plan
 portable/   the forward and backward for every GPU, dtype and option
-hopper/     the tuned backward, in Gluon
+hopper/     the tuned backward for Hopper, in Gluon
+ampere/     the tuned backward for the other GPUs from Ampere on, in Gluon
 compat/     every private name of Triton
 
-The modules beside this one are common to the portable kernels and Hopper's. In a kernel, `V` is its `Variant`.
+The modules beside this one are common to those kernels. In a kernel, `V` is its `Variant`.
 """

@@ -26,6 +26,8 @@ from packattn.triton_kernels.weights import (
 
 # Under this, rounding `lse` moves a weight by at most 2^-9, as does rounding its own score.
 HUGE_LSE = tl.constexpr(65536.0)
+# Up to this, `lse` may be scaled to base 2 before it is subtracted, which makes a weight one `fma` and one `exp2`.
+LARGEST_SCALED_LSE = tl.constexpr(128.0)
 # Small tiles, so that this rare work adds no registers and little shared memory to the delta pass.
 SIDE = tl.constexpr(16)
 COLUMNS = tl.constexpr(32)

@@ -72,7 +72,13 @@ def query_rows(
     V: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> Rows:
-    rows = first + tl.arange(0, ROWS)
+    return query_rows_at(spans, tokens, slot, key_head, first + tl.arange(0, ROWS), V)
+
+
+@triton.jit
+def query_rows_at(
+    spans: tl.tensor, tokens: tl.tensor, slot: Slot, key_head: tl.tensor, rows: tl.tensor, V: tl.constexpr
+) -> Rows:
     positions = slot.query_begin + rows // V.group
     real = positions < slot.query_end
     begin, end = load_spans(spans, slot.batch, tokens, positions, real)
@@ -83,10 +89,20 @@ def query_rows(
 def key_rows(
     spans: tl.tensor, tokens: tl.tensor, slot: Slot, key_head: tl.tensor, first: tl.tensor, KEYS: tl.constexpr
 ) -> Rows:
-    positions = first + tl.arange(0, KEYS)
+    return key_rows_at(spans, tokens, slot, key_head, first + tl.arange(0, KEYS))
+
+
+@triton.jit
+def key_rows_at(spans: tl.tensor, tokens: tl.tensor, slot: Slot, key_head: tl.tensor, positions: tl.tensor) -> Rows:
     real = positions < slot.key_end
     begin, end = load_spans(spans, slot.batch, tokens, positions, real)
     return Rows(slot.batch, positions, key_head, real, begin, end)
+
+
+@triton.jit
+def only(rows: Rows, wanted: tl.tensor) -> Rows:
+    """The rows, with all but the wanted ones as if they lay past the document's end."""
+    return Rows(rows.batch, rows.tokens, rows.heads, rows.real & wanted, rows.begin, tl.where(wanted, rows.end, 0))
 
 
 @triton.jit
@@ -98,11 +114,11 @@ def hull(rows: Rows) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _addresses(view: View, rows: Rows, V: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def addresses(view: View, rows: Rows, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
     ALIGNMENT: tl.constexpr = V.alignment
     offsets = rows.batch.to(tl.int64) * view.batch_stride + tl.cast(rows.heads, tl.int64) * view.head_stride
     offsets = tl.multiple_of(offsets + rows.tokens.to(tl.int64) * view.token_stride, ALIGNMENT)
-    return view.data + offsets[:, None] + tl.arange(0, BLOCK)[None, :]
+    return view.data + offsets[:, None] + columns[None, :]
 
 
 @triton.jit
@@ -120,14 +136,14 @@ def load_tile(view: View, rows: Rows, V: tl.constexpr, VALUES: tl.constexpr) -> 
     BLOCK: tl.constexpr = V.value_block if VALUES else V.head_block
     # Only holes put padding inside a document, and only then must the load wait for the spans.
     wanted = rows.begin < rows.end if V.holes else rows.real
-    return tl.load(_addresses(view, rows, V, BLOCK), _inside(wanted, SIZE, BLOCK), 0.0)
+    return tl.load(addresses(view, rows, tl.arange(0, BLOCK), V), _inside(wanted, SIZE, BLOCK), 0.0)
 
 
 @triton.jit
 def load_columns(view: View, rows: Rows, first: tl.tensor, V: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Load some columns of queries or keys."""
     inside = rows.real[:, None] & (first + tl.arange(0, COLUMNS) < V.head_size)[None, :]
-    return tl.load(_addresses(view, rows, V, COLUMNS) + first, inside, 0.0)
+    return tl.load(addresses(view, rows, tl.arange(0, COLUMNS), V) + first, inside, 0.0)
 
 
 @triton.jit
@@ -136,7 +152,7 @@ def store_tile(view: View, rows: Rows, tile: tl.tensor, V: tl.constexpr, VALUES:
     SIZE: tl.constexpr = V.value_size if VALUES else V.head_size
     BLOCK: tl.constexpr = V.value_block if VALUES else V.head_block
     tile = tl.where((rows.begin < rows.end)[:, None], tile, 0.0).to(view.data.dtype.element_ty)
-    tl.store(_addresses(view, rows, V, BLOCK), tile, _inside(rows.real, SIZE, BLOCK))
+    tl.store(addresses(view, rows, tl.arange(0, BLOCK), V), tile, _inside(rows.real, SIZE, BLOCK))
 
 
 @triton.jit

@@ -6,5 +6,5 @@ TESTED_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 def is_tested_triton() -> bool:
-    """On any other release, kernels take Triton's ordinary launch and Hopper takes the portable backward."""
+    """On any other release, kernels take Triton's ordinary launch and every GPU takes the portable backward."""
     return triton.__version__.startswith(TESTED_RELEASES)

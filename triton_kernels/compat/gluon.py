@@ -6,6 +6,7 @@ from triton._C.libtriton import ir
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor  # noqa: F401
 
@@ -16,6 +17,7 @@ def _renamed(owner: Any, name: str, former: str) -> Any:
 
 barrier = _renamed(gl, "barrier", "thread_barrier")
 reinterpret = _renamed(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+copy_from_global = _renamed(async_copy, "async_load", "async_copy_global_to_shared")
 load_from_global = _renamed(tma, "async_load", "async_copy_global_to_shared")
 store_to_global = _renamed(tma, "async_store", "async_copy_shared_to_global")
 

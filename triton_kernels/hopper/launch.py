@@ -1,11 +1,9 @@
 """The host's side of the Hopper backward: its scratch, its tensor maps and its launches."""
 
-import functools
-
-import torch
 from torch import Tensor
 
 from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
+from packattn.core import machine
 from packattn.core.replay import empty
 from packattn.triton_kernels import delta as delta_pass
 from packattn.triton_kernels.compat.launcher import TensorMap
@@ -18,11 +16,6 @@ from packattn.triton_kernels.variant import Variant
 from packattn.triton_kernels.weights import dropout_constants
 
 BOX_LAYOUTS = {2: tile_layout(5), 4: tile_layout(5, 32)}  # by element bytes
-
-
-@functools.cache
-def processors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _clipped(tensor: Tensor, box: list[int], memory: Tensor | None = None) -> TensorMap:
@@ -65,7 +58,7 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
     panel_box, partial_box = [*query_box[:4], tile], [*config.partial_box]
     partial_rows = max(tiles, 1) * tile * config.head_width // partial_box[1]
     hopper_backward_kernel.launch(
-        processors(device),
+        machine.processors(device),
         (
             *(*plan, arguments.sinks, lse, normalisers, grad_lse, gradients.delta, counters, partials, arguments.seed),
             *[_clipped(tensor, query_box) for tensor in (query, grad_out)],

@@ -81,7 +81,7 @@ def _add_query_gradient(
 
 
 @triton.jit
-def _query_gradient(
+def query_gradient(
     inputs: Inputs,
     backward: Backward,
     tokens: tl.tuple,
@@ -151,4 +151,4 @@ def backward_kernel(
             first_row = (tiles - 1 - tile) * QUERY_ROWS
             if first_row < (slot.query_end - slot.query_begin) * V.group:
                 queries = query_rows(inputs.query_spans, tokens[0], slot, key_head, first_row, V, QUERY_ROWS)
-                _query_gradient(inputs, backward, tokens, slot, key_head, queries, V, QUERY_KEYS)
+                query_gradient(inputs, backward, tokens, slot, key_head, queries, V, QUERY_KEYS)

@@ -42,7 +42,7 @@ def _tokens(arguments: Arguments) -> tuple[int, int]:
     return arguments.query.shape[-3], arguments.key.shape[-3]
 
 
-def _options(tiles: Tiles) -> dict[str, int | None]:
+def options(tiles: Tiles) -> dict[str, int | None]:
     return {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers, "enable_fp_fusion": False}
 
 
@@ -52,11 +52,11 @@ def forward(arguments: Arguments, variant: Variant, out: Tensor, lse: Tensor, on
     forward_kernel.launch(
         grid_size(arguments.slots, variant.heads * SLOT_TOKENS // tiles.rows),
         (_inputs(arguments), _view(out), lse, *_tokens(arguments), last_class, variant, tiles.rows, tiles.keys),
-        _options(tiles),
+        options(tiles),
     )
 
 
-def _backward_arguments(
+def backward_arguments(
     arguments: Arguments, upstream: Upstream, gradients: Gradients, normalisers: Tensor | None = None
 ) -> tuple[Inputs, Backward, int, int]:
     views = map(_view, (upstream.grad_out, gradients.query, gradients.key, gradients.value))
@@ -72,8 +72,8 @@ def backward_short(arguments: Arguments, variant: Variant, upstream: Upstream, g
     short = tiles_for(variant).short
     one_pass_kernel.launch(
         grid_size(arguments.slots, variant.key_heads),
-        (*_backward_arguments(arguments, upstream, gradients), variant, short.rows, short.keys),
-        _options(short),
+        (*backward_arguments(arguments, upstream, gradients), variant, short.rows, short.keys),
+        options(short),
     )
 
 
@@ -98,6 +98,6 @@ def backward_long(
     sides = by_query.rows, by_query.keys, by_key.rows, by_key.keys
     backward_kernel.launch(
         (grid_size(arguments.slots, variant.heads * SLOT_TOKENS // by_query.rows), 2),
-        (*_backward_arguments(arguments, upstream, gradients, normalisers), last_class, variant, *sides),
-        _options(by_query),
+        (*backward_arguments(arguments, upstream, gradients, normalisers), last_class, variant, *sides),
+        options(by_query),
     )

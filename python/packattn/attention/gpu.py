@@ -48,11 +48,18 @@ def why_not_gluon_backward(signature: Signature) -> str:
     variant = _variant(signature)
     if variant.architecture != HOPPER:
         return "the GPU is not Hopper"
-    if not is_tested_triton():
-        return f"Gluon is untested on Triton {triton.__version__}"
+    if reason := why_not_mma_backward(signature):
+        return reason
     from packattn.triton_kernels.hopper.config import scratch_fits
 
     return _why_not_tuned(variant) or ("" if scratch_fits(variant) else "its scratch would outweigh heads this small")
+
+
+def why_not_mma_backward(signature: Signature) -> str:
+    variant = _variant(signature)
+    if variant.architecture < 80:
+        return "the GPU is older than Ampere"
+    return _why_not_aligned(variant) if is_tested_triton() else f"Gluon is untested on Triton {triton.__version__}"
 
 
 def _load_cuda_forward(architecture: int, signature: Signature) -> Forward:
@@ -76,6 +83,12 @@ def load_gluon_backward(signature: Signature) -> Backward:
     from packattn.triton_kernels.hopper import launch as hopper
 
     return _load(_backward, hopper.backward, signature)
+
+
+def load_mma_backward(signature: Signature) -> Backward:
+    from packattn.triton_kernels.ampere import launch as ampere
+
+    return _load(_backward, ampere.backward, signature)
 
 
 def load_portable_backward(signature: Signature) -> Backward:

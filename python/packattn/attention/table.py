@@ -56,6 +56,7 @@ BACKWARD: tuple[Kernel, ...] = (
         (*TUNED, "dropout", "scale_not_positive"),
         _gpu("why_not_gluon_backward"),
     ),
+    Kernel("Gluon mma.sync", _gpu("load_mma_backward"), ["cuda"], HALF, GENERAL, _gpu("why_not_mma_backward")),
     Kernel("portable Triton", _gpu("load_portable_backward"), ["cuda"], HALF_AND_SINGLE, GENERAL),
     Kernel("PyTorch reference", lambda _: as_step(reference.backward), None, DTYPES, GENERAL),
 )
