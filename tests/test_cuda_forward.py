@@ -56,6 +56,16 @@ def test_each_build_is_accurate(kernel, shape, call):
     assert_accurate(case, forward(case))
 
 
+@pytest.mark.parametrize("shape", ["96", "192_128", "512"])
+def test_keys_that_outgrow_the_running_maximum_from_either_end(shape):
+    """Both kernels keep a stale maximum until a tile outgrows it, and they take the tiles in opposite orders."""
+    case = make_case([20], [400], **FORWARD_SHAPES[shape], causal=False, device="cuda")
+    case.query += 0.5
+    case.key[[100, 300]], case.key[200] = 12 * case.key.shape[-1] ** -0.5, 120 * case.key.shape[-1] ** -0.5
+    case.query[::2] -= 0.45
+    assert_accurate(case, forward(case))
+
+
 @pytest.mark.parametrize("dropout_p", [0.0, 0.25])
 @pytest.mark.parametrize("shape", FORWARD_SHAPES)
 def test_each_build_is_isolated_and_repeatable(shape, dropout_p):

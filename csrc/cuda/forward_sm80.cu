@@ -254,9 +254,8 @@ __device__ void attend(const Params& params, Shared<C>& shared) {
     uint32_t weights[C::kBands][C::kKeys / 4];
 #pragma unroll
     for (int band = 0; band < C::kBands; ++band) {
-      softmax[band].weigh(attention, scores[band], first_key, ends);
-      softmax[band].rescale(out[band]);
-      pack_weights<typename C::Element>(scores[band], weights[band]);
+      softmax[band].template extend<typename C::Element>(attention, scores[band], first_key, ends, weights[band],
+                                                         out[band]);
       dropout[band].template drop<C::kKeys>(attention, params.dropout, first_key, weights[band]);
     }
     multiply_values<C>(out, weights, shared.values(), share, sizes.value_size);

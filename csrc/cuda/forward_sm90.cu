@@ -238,11 +238,7 @@ class Consumer {
         release(shared_.key_ring.empty, key_use_ + 1);
         add_partners_scores(scores, key_use_ + 1);
         finish_values(out);
-        if (!softmax.weigh_quickly<Element>(attention, scores, first_key, ends, weights)) {
-          softmax.weigh(attention, scores, first_key, ends);
-          softmax.rescale(out);
-          pack_weights<Element>(scores, weights);
-        }
+        softmax.extend<Element>(attention, scores, first_key, ends, weights, out);
         dropout.template drop<C::kKeys>(attention, params_.dropout, first_key, weights);
         ++key_use_;
         groups = C::kKeys / kKeyGroup;

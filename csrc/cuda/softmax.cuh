@@ -13,6 +13,13 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 __device__ constexpr int half_of(int value_index) { return value_index / 2 % 2; }
 
+// Rounds weights into the left operand of the product with the values.
+template <class Element, int kCount>
+__device__ void pack_weights(const float (&weights)[kCount], uint32_t* pairs) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) pairs[i / 2] = pack<Element>(weights[i], weights[i + 1]);
+}
+
 // The state of a thread's two rows.
 class Softmax {
  public:
@@ -71,6 +78,45 @@ class Softmax {
     }
   }
 
+  // Takes in a tile of keys: gives its weights as pairs of elements, and brings `out` to the maximum that they assume.
+  template <class Element, int kCount, class C, int kOutCount>
+  __device__ void extend(const Attention& attention, float (&scores)[kCount], int first_key,
+                         const KeyEnds<C, 2 * kCount>& ends, uint32_t* pairs, float (&out)[kOutCount]) {
+    if (weigh_quickly<Element>(attention, scores, first_key, ends, pairs)) return;
+    weigh(attention, scores, first_key, ends);
+    rescale(out);
+    pack_weights<Element>(scores, pairs);
+  }
+
+  // Adds the sinks, writes the rows' lse, and gives the normalised output, times `gain`, as pairs of elements.
+  template <class Element, int kCount>
+  __device__ void finish(const Attention& attention, const Tiling& tiling, const Tile& tile, int part, int first_row,
+                         const float (&out)[kCount], float gain, uint32_t (&pairs)[kCount / 2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row(tiling, tile, part, first_row + lane_index() / 4 + 8 * half);
+      const float sum = across_row(sum_[half], [](float a, float b) { return a + b; });
+      const float sink = attention.sinks ? __ldg(attention.sinks + row.head) : -INFINITY;
+      // The backward rounds each scaled score the same way, so a row's largest cancels against its lse.
+      const float largest = __fmul_rn(max_[half], outer_scale(attention)), origin = fmaxf(largest, sink);
+      const float share = exp2_approx((largest - origin) * kLog2E);
+      const float total = sum * share + exp2_approx((sink - origin) * kLog2E);
+      const float factor = __fdividef(share, total) * gain;
+      const bool blind = sum == 0;
+      if (row.real && lane_index() % 4 == 0) {
+        const Sizes& sizes = attention.sizes;
+        attention.lse[(int64_t{tile.batch} * sizes.heads + row.head) * sizes.query_tokens + row.token] =
+            blind ? sink : origin + __logf(total);
+      }
+#pragma unroll
+      for (int i = 2 * half; i < kCount; i += 4)
+        pairs[i / 2] = blind ? 0 : pack<Element>(out[i] * factor, out[i + 1] * factor);
+    }
+  }
+
+ private:
+  static constexpr float kLargestShift = 256, kLargestSum = 256;
+
   // Does the work of `weigh` and `pack_weights` relative to the maximum as it stands, which spares the search for a new
   // one and the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows that maximum.
   template <class Element, int kCount, class C>
@@ -103,35 +149,6 @@ class Softmax {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) out[i] *= decay_[half_of(i)];
   }
-
-  // Adds the sinks, writes the rows' lse, and gives the normalised output, times `gain`, as pairs of elements.
-  template <class Element, int kCount>
-  __device__ void finish(const Attention& attention, const Tiling& tiling, const Tile& tile, int part, int first_row,
-                         const float (&out)[kCount], float gain, uint32_t (&pairs)[kCount / 2]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row row(tiling, tile, part, first_row + lane_index() / 4 + 8 * half);
-      const float sum = across_row(sum_[half], [](float a, float b) { return a + b; });
-      const float sink = attention.sinks ? __ldg(attention.sinks + row.head) : -INFINITY;
-      // The backward rounds each scaled score the same way, so a row's largest cancels against its lse.
-      const float largest = __fmul_rn(max_[half], outer_scale(attention)), origin = fmaxf(largest, sink);
-      const float share = exp2_approx((largest - origin) * kLog2E);
-      const float total = sum * share + exp2_approx((sink - origin) * kLog2E);
-      const float factor = __fdividef(share, total) * gain;
-      const bool blind = sum == 0;
-      if (row.real && lane_index() % 4 == 0) {
-        const Sizes& sizes = attention.sizes;
-        attention.lse[(int64_t{tile.batch} * sizes.heads + row.head) * sizes.query_tokens + row.token] =
-            blind ? sink : origin + __logf(total);
-      }
-#pragma unroll
-      for (int i = 2 * half; i < kCount; i += 4)
-        pairs[i / 2] = blind ? 0 : pack<Element>(out[i] * factor, out[i + 1] * factor);
-    }
-  }
-
- private:
-  static constexpr float kLargestShift = 256, kLargestSum = 256;
 
   __device__ bool sees_all(int first_key, int keys) const {
     return max(visible_[0].begin, visible_[1].begin) <= first_key &&
@@ -183,12 +200,5 @@ class Softmax {
   bool real_[2];  // a row that holds no query may hold anything, and must not sway the others
   float max_[2], sum_[2], decay_[2];
 };
-
-// Rounds weights into the left operand of the product with the values.
-template <class Element, int kCount>
-__device__ void pack_weights(const float (&weights)[kCount], uint32_t* pairs) {
-#pragma unroll
-  for (int i = 0; i < kCount; i += 2) pairs[i / 2] = pack<Element>(weights[i], weights[i + 1]);
-}
 
 }  // namespace packattn::cuda
