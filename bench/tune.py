@@ -2,8 +2,9 @@
 
     python bench/tune.py hopper --head-size 128     # triton_kernels/hopper/config.py
     python bench/tune.py key_gradient               # a column of triton_kernels/portable/table.py
+    python bench/tune.py candidates                 # the Hopper backward's changes that await a timing
 
-The candidates compile side by side, each in its own process, and then take the GPU one at a time.
+A table's alternatives compile side by side, each in its own process, and then take the GPU one at a time.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import itertools
 import math
 import multiprocessing
 import statistics
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -20,18 +22,20 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
+import candidates
 from checking import check_results, expected_results, random_inputs
-from measure import both, describe, sample
+from measure import describe
 from packattn.attention import table as kernels
 from packattn.triton_kernels.portable.table import HOPPER_TILES, TILES, Tiles, TileSet
 from peers import CONTENDERS
 from ratios import OURS
-from workloads import STANDARD_SHAPES, WORKLOADS, Case, draw_lengths
+from timing import both, sample
+from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, sized
 
 COLUMNS = TileSet._fields
 
 
-def candidates(table: str, size: int) -> list[Any]:
+def alternatives(table: str, size: int) -> list[Any]:
     if table == "hopper":
         from packattn.triton_kernels.hopper.config import SETTINGS
 
@@ -58,16 +62,15 @@ def install(table: str, size: int, candidate: Any) -> None:
         kernels.FORWARD = tuple(kernel for kernel in kernels.FORWARD if "CUDA" not in kernel.name)
 
 
+def shape_of(args: argparse.Namespace, tokens: int) -> Shape:
+    heads = {"heads": args.heads, "key_heads": args.key_heads}
+    return replace(STANDARD_SHAPES["cuda"][0], tokens=tokens, **heads, **sized(args.head_size))
+
+
 def attempt(args: argparse.Namespace, candidate: Any, timed: bool) -> list[float] | str:
     """The median seconds of forward plus backward on each workload, or what went wrong."""
     install(args.table, args.head_size, candidate)
-    sizes = {
-        "heads": args.heads,
-        "key_heads": args.key_heads,
-        "head_size": args.head_size,
-        "value_size": args.head_size,
-    }
-    shape = replace(STANDARD_SHAPES["cuda"][0], tokens=args.tokens if timed else 16, **sizes)
+    shape = shape_of(args, args.tokens if timed else 16)
     inputs, times = random_inputs(shape), []
     try:
         with torch.autograd.set_multithreading_enabled(False):
@@ -83,15 +86,25 @@ def attempt(args: argparse.Namespace, candidate: Any, timed: bool) -> list[float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=("hopper", *COLUMNS))
-    parser.add_argument("--head-size", type=int, choices=(64, 96, 128, 192, 256), default=128)
-    parser.add_argument("--heads", type=int, default=32)
-    parser.add_argument("--key-heads", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "chat", "web", "skewed"])
-    parser.add_argument("--first", type=int, help="try only this many candidates")
+    commands = parser.add_subparsers(dest="table", required=True)
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--head-size", type=int, choices=(64, 96, 128, 192, 256), default=128)
+    shared.add_argument("--heads", type=int, default=32)
+    shared.add_argument("--key-heads", type=int, default=8)
+    shared.add_argument("--tokens", type=int, default=16384)
+    for table in ("hopper", *COLUMNS):
+        command = commands.add_parser(table, parents=[shared])
+        command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "chat", "web", "skewed"])
+        command.add_argument("--first", type=int, help="try only this many alternatives")
+    candidates.add_options(commands.add_parser("candidates", parents=[shared], description=candidates.__doc__))
     args = parser.parse_args()
-    tried = candidates(args.table, args.head_size)[: args.first]
+    if min(args.heads, args.key_heads, args.tokens) < 1 or args.heads % args.key_heads:
+        parser.error("--heads, --key-heads and --tokens must be positive, and --key-heads must divide --heads")
+    if args.table in COLUMNS and (2, args.head_size) not in TILES:
+        parser.error("the portable table's head sizes are powers of two")
+    if args.table == "candidates":
+        sys.exit(candidates.main(args, shape_of(args, args.tokens)))
+    tried = alternatives(args.table, args.head_size)[: args.first]
 
     # Forking spares each process the imports. This one has not touched the GPU, and a fault ends only its candidate.
     def run(candidate: Any, timed: bool) -> Any:

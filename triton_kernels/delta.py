@@ -13,7 +13,7 @@ from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
 from packattn.core.replay import empty
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.huge_scores import correct_huge_rows, is_huge, pack_normalisers
-from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, grid_size, load_slot, slots_over
+from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, grid_size, load_slot, load_spans, slots_over
 from packattn.triton_kernels.tiles import (
     Backward,
     Inputs,
@@ -67,6 +67,7 @@ def delta_kernel(
     softcap: tl.tensor,
     V: tl.constexpr,
     SHORT: tl.constexpr,
+    ONE_PASS_STARTS: tl.constexpr,
 ) -> None:
     """The first three strides are those of `grad_out`.
 
@@ -88,7 +89,10 @@ def delta_kernel(
     grad_outs = View(grad_out, batch_stride, token_stride, head_stride)
     grad_queries = dense(grad_query, tokens, V.heads, V.head_size)
     backward = Backward(grad_outs, grad_queries, unused, unused, normalisers, grad_lse, delta)
-    prepare_rows(inputs, backward, out, lse, (tokens, key_tokens), V, SHORT, counters is None or V.holes)
+    EVERY_NORMALISER: tl.constexpr = counters is None or V.holes
+    prepare_rows(
+        inputs, backward, out, lse, (tokens, key_tokens), V, SHORT, EVERY_NORMALISER, ONE_PASS_STARTS=ONE_PASS_STARTS
+    )
 
 
 @triton.jit
@@ -104,6 +108,7 @@ def prepare_rows(
     ALSO: tl.constexpr = None,
     held: tl.tuple = None,
     C: tl.constexpr = None,
+    ONE_PASS_STARTS: tl.constexpr = False,
 ) -> None:
     """The delta pass. `ALSO`, unless it is None, is a function that gets `held`, each tile of rows and `C`."""
     ROWS: tl.constexpr = TILE_BYTES // (V.block * V.element_bytes)
@@ -122,8 +127,11 @@ def prepare_rows(
             tl.store(normalisers + row_offsets(rows, tokens, V), uncorrected, rows.real & ~is_huge(saved_lse))
         for first_row in range(start, end_of_rows(slot, start, V), ROWS):
             queries = query_rows(spans, tokens, slot, key_head, first_row, V, ROWS)
-            output = load_tile(outs, queries, V, True).to(tl.float32)
-            grad_out = load_tile(backward.grad_out, queries, V, True).to(tl.float32)
+            read = (
+                _without_one_pass_starts(inputs, token_counts[1], slot, queries, SHORT) if ONE_PASS_STARTS else queries
+            )
+            output = load_tile(outs, read, V, True).to(tl.float32)
+            grad_out = load_tile(backward.grad_out, read, V, True).to(tl.float32)
             sums = tl.sum(output * grad_out, 1)
             delta = finish_delta(sums, queries, row_offsets(queries, tokens, V), backward.grad_lse, backward.delta)
             blind = queries.real & (queries.begin >= queries.end)
@@ -138,6 +146,18 @@ def prepare_rows(
         for countdown in range(program, items, stride):
             place = locate_rows(inputs.slots, items - 1 - countdown, V)
             correct_huge_rows(inputs, lse, normalisers, token_counts, *place, V)
+
+
+@triton.jit
+def _without_one_pass_starts(
+    inputs: Inputs, key_tokens: tl.tensor, slot: Slot, rows: Rows, SHORT: tl.constexpr
+) -> Rows:
+    """Leave out the first runs of `SHORT` queries, while they see only a document's first `SHORT` keys."""
+    has_more = slot.key_begin + SHORT < slot.key_end
+    first_to_see_more, _ = load_spans(inputs.key_spans, slot.batch, key_tokens, slot.key_begin + SHORT, has_more)
+    skipped = (tl.where(has_more, first_to_see_more, slot.query_end) - slot.query_begin) // SHORT * SHORT
+    real = rows.real & (rows.tokens >= slot.query_begin + skipped)
+    return Rows(rows.batch, rows.tokens, rows.heads, real, rows.begin, rows.end)
 
 
 @triton.jit
@@ -165,6 +185,7 @@ def prepare(
     gradients: Gradients,
     counters: Tensor | None,
     short: int,
+    one_pass_starts: bool = False,
 ) -> Tensor:
     """Prepare the irregular documents and those longer than `short`, and return the normalisers."""
     grad_out, grad_lse, out, lse = upstream  # all but `grad_out` are contiguous
@@ -178,7 +199,7 @@ def prepare(
             *(gradients.delta, normalisers, gradients.query, counters),
             *(*strides(grad_out), *strides(query), *strides(key), out.shape[-3], key.shape[-3]),
             *(0 if counters is None else counters.numel(), arguments.score_scale, float(arguments.softcap)),
-            *(variant, short),
+            *(variant, short, one_pass_starts),
         ),
         OPTIONS,
     )

@@ -14,7 +14,7 @@ from peers.sdpa import eager_loop, sdpa_loop, sdpa_mask, sdpa_padded
 from ratios import OURS
 from workloads import Case, Shape
 
-__all__ = ["CONTENDERS", "PEERS", "Attend", "Skip", "ours", "sdpa_loop"]
+__all__ = ["CONTENDERS", "PEERS", "Attend", "Skip", "our_kernels", "ours", "sdpa_loop"]
 
 
 def our_kernels(shape: Shape, inputs: Inputs) -> str:

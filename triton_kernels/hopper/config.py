@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from triton.experimental.gluon import language as gl
@@ -16,6 +16,18 @@ WIDTHS = (64, 96, 128, 192, 256)
 """A head size costs what the next of these does."""
 PARTIAL_COLUMNS = 128
 """Tensor maps see the partial `dq` by tile as rows of this many values."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Changes that await a timing by `python bench/tune.py candidates`. docs/gpu.md describes them.
+
+    Each is the code under its name, here and in delta.py. Make it the default or delete it once it has been timed.
+    """
+
+    direct_sums: bool = False
+    one_pass_starts: bool = False
+    short_first: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +68,11 @@ class Config:
     """Whether the weights wait for `dP` in the buffer for `dS`. Softcap and dropout leave no registers for them."""
     registers: tuple[int, int, int]
     """The registers of a thread in a consumer, in the `dq` warpgroup, and in the loaders and movers."""
+    candidates: Candidates
+
+    @property
+    def ticket_counters(self) -> int:
+        return 2 if self.candidates.short_first else 1
 
     def tiles(self, query_tokens: int, key_tokens: int) -> int:
         """The most tiles of partial `dq` that any packing of these tokens needs.
@@ -85,6 +102,7 @@ class Settings(NamedTuple):
     section_slots: int
     stages: int
     registers: tuple[int, int, int]
+    candidates: Candidates = Candidates()
 
 
 LARGEST_PACK = 8
@@ -112,6 +130,9 @@ def configure(variant: Variant) -> Config:
     settings = SETTINGS[max(head_width, value_width)]
     # Interleave more key heads when each has little work, so that a tile's `dq` is ready before the next tile needs it.
     interleaving = max(TUNED_GROUP_COLUMNS // (variant.group * variant.block), 1)
+    candidates = settings.candidates
+    if halves == 1 or variant.cuts or variant.dropout:
+        candidates = replace(candidates, one_pass_starts=False)
     return Config(
         variant=variant,
         size=variant.block,
@@ -133,6 +154,7 @@ def configure(variant: Variant) -> Config:
         message_stages=2 * settings.stages + 6 if variant.dropout else 16,
         parks_weights=variant.softcap or variant.dropout,
         registers=settings.registers,
+        candidates=candidates,
     )
 
 

@@ -21,7 +21,17 @@ from packattn.triton_kernels.hopper.consumer import (
 )
 from packattn.triton_kernels.hopper.dropout import gained, hash_keys, hash_queries, mark_dropped
 from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments
-from packattn.triton_kernels.hopper.messages import BOTH, Item, Step, half_keys, next_item, next_step, receive, uniform
+from packattn.triton_kernels.hopper.messages import (
+    BOTH,
+    PRECEDES,
+    Item,
+    Step,
+    half_keys,
+    next_item,
+    next_step,
+    receive,
+    uniform,
+)
 from packattn.triton_kernels.hopper.products import (
     finish_adding,
     product_layout,
@@ -158,6 +168,13 @@ def _short_step(
 
 
 @gluon.jit
+def _steps_before_one_pass_starts(item: Item, first: Step, C: gl.constexpr) -> gl.tensor:
+    """In a first key tile, the steps that neither the second consumer nor a later tile visits need only one pass."""
+    shared = gl.maximum(item.second_half_steps, gl.where(first.flags & PRECEDES != 0, C.group_packs, 0))
+    return uniform(gl.where(first.key_tile == 0, shared, item.first_half_steps))
+
+
+@gluon.jit
 def _release_item(barriers: Barriers, item_use: gl.tensor) -> None:
     tma.store_wait(0)
     arrive(barriers.item_empty, item_use)
@@ -201,7 +218,10 @@ def form_grad_keys(
             # The long ring tells it that the loader has come this far.
             if steps > 0:
                 wait(barriers.step_sent, first_step)
-            for index in range(steps):
+            long_steps = steps
+            if C.candidates.one_pass_starts and HALF == 0 and steps > 0:
+                long_steps = _steps_before_one_pass_starts(item, Step(*receive(buffers.steps, first_step)), C)
+            for index in range(long_steps):
                 grad_key, grad_value = _long_step(
                     args,
                     buffers,
@@ -218,6 +238,14 @@ def form_grad_keys(
                 )
                 if (item_use > 0) & (index == 0):
                     _release_item(barriers, item_use - 1)
+            if C.candidates.one_pass_starts and HALF == 0:
+                for index in range(long_steps, steps):
+                    half_use, first_key = uniform(2 * item_use), Item(*receive(buffers.items, item_use)).key_begin
+                    grad_key, grad_value = _short_step(
+                        args, buffers, barriers, half_use, first_step + index, first_key, grad_key, grad_value, C, 0
+                    )
+                    if (item_use > 0) & (index == 0):
+                        _release_item(barriers, item_use - 1)
 
         # The gradients leave through the buffers that brought the values and the keys.
         half_use = uniform(2 * item_use + HALF)

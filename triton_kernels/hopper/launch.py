@@ -50,8 +50,10 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
     tiles, by_row = config.tiles(*tokens), config.has_rows and not config.tiles_fit(*tokens)
     # Never empty, since a tensor map needs an address.
     partials = empty(lse, query.numel() if by_row else max(tiles * tile * config.head_width, 4))
-    counters = empty(arguments.slots, 1 + tiles)
-    normalisers = delta_pass.prepare(arguments, variant, upstream, gradients, counters, config.short)
+    counters = empty(arguments.slots, config.ticket_counters + tiles)
+    normalisers = delta_pass.prepare(
+        arguments, variant, upstream, gradients, counters, config.short, config.candidates.one_pass_starts
+    )
     if config.halves == 1:
         portable.backward_short(arguments, variant, upstream, gradients)
     query_box, key_box = [1, 1, config.tokens, config.pack, config.box_columns], [1, 1, tile, 1, config.box_columns]

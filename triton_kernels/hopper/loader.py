@@ -32,6 +32,8 @@ from packattn.triton_kernels.weights import LOG2E
 
 # Under this, rounding lse * log2(e) moves a weight by less than 2^-16.
 LARGEST_SCALED_LSE = gl.constexpr(128.0)
+# Under `short_first`, one block in this many starts with the short documents.
+SHORT_FIRST_EVERY = gl.constexpr(4)
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
@@ -214,14 +216,44 @@ def _claim(counters: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _send_short_items(
+    args: KernelArguments,
+    buffers: Buffers,
+    barriers: Barriers,
+    item_use: gl.tensor,
+    step_use: gl.tensor,
+    first_slot: gl.tensor,
+    ticket: gl.tensor,
+    first_ticket: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Send short documents until none is left, starting from a ticket of the last counter. Returns the new uses."""
+    PAIRS: gl.constexpr = (C.variant.key_heads + 1) // 2
+    ticket -= first_ticket
+    tickets = (slots_over(args.slots, 0) - first_slot) * PAIRS
+    while ticket < tickets:
+        # No block waits for a short item, so it is safe to claim the next ticket early, which hides the atomic.
+        claim = _claim(args.counters + (C.ticket_counters - 1))
+        slot = load_slot(args.slots, first_slot + ticket // PAIRS)
+        step_use += _send_short(args, buffers, barriers, item_use, step_use, slot, ticket % PAIRS * 2, C)
+        item_use += 1
+        ticket = uniform(claim) - first_ticket
+    return item_use, step_use
+
+
+@gluon.jit
 def load(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
     KEY_HEADS: gl.constexpr = C.variant.key_heads
     SLOT_TILES: gl.constexpr = SLOT_TOKENS // C.keys
     SLOT_TICKETS: gl.constexpr = SLOT_TILES * KEY_HEADS
-    PAIRS: gl.constexpr = (KEY_HEADS + 1) // 2
     first_long, first_short = 0 if C.variant.branches else gl.load(args.slots), slots_over(args.slots, C.short)
     long_tickets = (first_short - first_long) * SLOT_TICKETS
     item_use, step_use = gl.to_tensor(0), gl.to_tensor(0)
+
+    if C.halves == 2 and C.candidates.short_first and gl.program_id(0) % SHORT_FIRST_EVERY == 0:
+        item_use, step_use = _send_short_items(
+            args, buffers, barriers, item_use, step_use, first_short, uniform(_claim(args.counters + 1)), 0, C
+        )
 
     # A document's key tiles have rising tickets, so a block waits only for blocks that are already running.
     ticket = uniform(_claim(args.counters))
@@ -241,15 +273,11 @@ def load(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.cons
         ticket = uniform(_claim(args.counters))
 
     if C.halves == 2:
-        # No block waits for a short item, so it is safe to claim the next ticket early, which hides the atomic.
-        ticket -= long_tickets
-        short_tickets = (slots_over(args.slots, 0) - first_short) * PAIRS
-        while ticket < short_tickets:
-            claim = _claim(args.counters)
-            slot = load_slot(args.slots, first_short + ticket // PAIRS)
-            step_use += _send_short(args, buffers, barriers, item_use, step_use, slot, ticket % PAIRS * 2, C)
-            item_use += 1
-            ticket = uniform(claim) - long_tickets
+        if C.candidates.short_first:
+            ticket, long_tickets = uniform(_claim(args.counters + 1)), 0
+        item_use, step_use = _send_short_items(
+            args, buffers, barriers, item_use, step_use, first_short, ticket, long_tickets, C
+        )
 
     wait_for_previous(barriers.item_empty, item_use)
     send(buffers.items, item_use, (-1,))

@@ -40,7 +40,7 @@ class KernelArguments(NamedTuple):
     grad_lse: Any
     delta: Any
     counters: Any
-    """The ticket counter, and then one for each partial `dq`: one past the last key tile to have added to it."""
+    """The ticket counters, and then one for each partial `dq`: one past the last key tile to have added to it."""
     partials: Any
     query_tokens: Any
     key_tokens: Any

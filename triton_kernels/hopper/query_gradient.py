@@ -80,14 +80,29 @@ def _cells(COLUMNS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _load_partial(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
+def _partial_addresses(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
+    """For each of a thread's registers, the address of the first of its four."""
     partial = args.partials + (step.tile.to(gl.int64) * C.head_width + PANEL * TILE) * TILE
     rows, columns = _cells(_panel_columns(C, PANEL))
     thread = rows // 16 * 32 + rows % 8 * 4 + columns % 8 // 2
-    addresses = (partial + thread * 4 + columns // 8 * 512).to(gl.int64)
-    # Four registers at a time, from the address of the first.
+    return (partial + thread * 4 + columns // 8 * 512).to(gl.int64)
+
+
+@gluon.jit
+def _load_partial(addresses: gl.tensor) -> gl.tensor:
     LOAD: gl.constexpr = "ld.relaxed.gpu.global.v4.f32 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(LOAD, "=f,=f,=f,=f,l,l,l,l", [addresses], gl.float32, False, 4)
+
+
+@gluon.jit
+def _has_direct_sums(args: KernelArguments, flags: gl.tensor) -> gl.tensor:
+    return (flags & PRECEDES != 0) & (args.by_row == 0)
+
+
+@gluon.jit
+def _write_direct_sums(INSTRUCTION: gl.constexpr, addresses: gl.tensor, panel: gl.tensor) -> None:
+    CODE: gl.constexpr = INSTRUCTION + ".v4.f32 [$4], {$8, $9, $10, $11};"
+    gl.inline_asm_elementwise(CODE, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [addresses, panel], gl.int32, False, 4)
 
 
 @gluon.jit
@@ -135,7 +150,7 @@ def form_grad_queries(args: KernelArguments, buffers: Buffers, barriers: Barrier
                 if C.has_rows and args.by_row != 0:
                     total = _load_rows(args, step, C, panel)
                 else:
-                    total = _load_partial(args, step, C, panel)
+                    total = _load_partial(_partial_addresses(args, step, C, panel))
             if panel == 0:
                 wait(barriers.scores_full, use)
             if C.halves == 2 and flags & BOTH == BOTH:
@@ -153,7 +168,15 @@ def form_grad_queries(args: KernelArguments, buffers: Buffers, barriers: Barrier
 
             panel_use = use * PANELS + panel
             wait_for_previous(barriers.panel_empty, panel_use)
-            if flags & PRECEDES:
+            if C.candidates.direct_sums and _has_direct_sums(args, flags):
+                # The mover still passes the turn on, and `panel_full` orders these writes before that.
+                addresses = _partial_addresses(args, step, C, panel)
+                if flags & FOLLOWS:
+                    wait(barriers.turn, use)
+                    _write_direct_sums("red.relaxed.gpu.global.add", addresses, total)
+                else:
+                    _write_direct_sums("st.relaxed.gpu.global", addresses, total)
+            elif flags & PRECEDES:
                 if C.has_rows and args.by_row != 0:
                     parts_of(_as_rows(buffers, panel_use), total.shape[1])[0].store(total)
                 else:
@@ -192,7 +215,7 @@ def move_panels(
     use = gl.to_tensor(FIRST_STEP)
     step = next_step(buffers, barriers.step_sent, use)
     while step.flags != 0:
-        counter = args.counters + 1 + step.tile
+        counter = args.counters + C.ticket_counters + step.tile
         if step.flags & FOLLOWS:
             turn = step.key_tile - (step.flags >> SKIPPED_SHIFT) if C.variant.branches else step.key_tile
             while gl.atomic_add(counter, 0, sem="acquire", scope="gpu") != turn:
@@ -211,7 +234,7 @@ def move_panels(
                     add_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
                 else:
                     store_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
-            else:
+            elif not C.candidates.direct_sums:
                 _move_partial(args, buffers, panel_use, step, row, _panel_columns(C, panel))
             tma.store_wait(0)
             arrive(barriers.panel_empty, panel_use)
