@@ -27,11 +27,10 @@ from packattn.triton_kernels.hopper.messages import (
     send,
     uniform,
 )
+from packattn.triton_kernels.huge_scores import LARGEST_SCALED_LSE
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
 from packattn.triton_kernels.weights import LOG2E
 
-# Under this, rounding lse * log2(e) moves a weight by less than 2^-16.
-LARGEST_SCALED_LSE = gl.constexpr(128.0)
 # Under `short_first`, one block in this many starts with the short documents.
 SHORT_FIRST_EVERY = gl.constexpr(4)
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from packattn.triton_kernels.hopper.barriers import Barriers, stage_of, wait
 from packattn.triton_kernels.hopper.config import TILE
 from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments
+from packattn.triton_kernels.words import load_words, store_words
 
 
 class Item(NamedTuple):
@@ -70,20 +71,12 @@ def uniform(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def send(ring: gl.shared_memory_descriptor, use: gl.tensor, message: gl.tuple) -> None:
-    gl.static_assert(len(message) <= WORDS, "a message is too long")
-    index = gl.arange(0, WORDS, gl.BlockedLayout([1], [32], [1], [0]))
-    words = gl.zeros_like(index)
-    for word in gl.static_range(len(message)):
-        words = gl.where(index == word, message[word], words)
-    stage_of(ring, use).store(words)
+    store_words(stage_of(ring, use), message)
 
 
 @gluon.jit
 def receive(ring: gl.shared_memory_descriptor, use: gl.tensor) -> gl.tuple:
-    # Every thread reads the whole message, so picking a word moves no data.
-    layout: gl.constexpr = gl.BlockedLayout([WORDS], [32], [gl.num_warps()], [0])
-    words, index = stage_of(ring, use).load(layout), gl.arange(0, WORDS, layout)
-    return [gl.sum(gl.where(index == word, words, 0)) for word in (0, 1, 2, 3, 4, 5, 6, 7)]
+    return load_words(stage_of(ring, use))
 
 
 @gluon.jit
