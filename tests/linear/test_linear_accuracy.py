@@ -46,6 +46,35 @@ def test_small_decays_survive_beside_huge_ones(device, config):
 
 
 @each_config(RECURRENCES)
+def test_positive_log_decays(device, config):
+    """The large ones nearly cancel, and float16 would round each of them the same way."""
+    case = build(config, device, [70, 5])
+    log_decay = case.tensors["log_decay"]
+    log_decay[:32:2], log_decay[1:32:2] = -4.0021, 4.0018
+    log_decay[32:] = 0.05
+    assert_accurate(case)
+
+
+@each_config(["delta", "kda"])
+def test_growth_does_not_bring_back_a_state_that_was_cleared(device, config):
+    case = build(config, device, [8])
+    case.tensors["log_decay"][3], case.tensors["log_decay"][4:6] = -torch.inf, 42
+    case.tensors["value"][3:] = 0
+    case.tensors["value"][:3] *= 1e10
+    assert not case.forward()[3:].any()
+
+
+@each_config(RECURRENCES)
+def test_a_state_that_overflows_is_not_finite_and_stays_in_its_document(device, config):
+    case = build(config, device, [70, 5])
+    expected = case.forward()
+    case.tensors["log_decay"][:70] = 2
+    out = case.forward()
+    assert not out[60:70].isfinite().any()
+    assert torch.equal(out[70:], expected[70:])
+
+
+@each_config(RECURRENCES)
 def test_a_strong_decay_keeps_the_digits_of_its_small_gradient(device, config):
     case = build(config, device, [70])
     case.tensors["log_decay"].fill_(-8)

@@ -14,8 +14,9 @@ import triton.language as tl
 from packattn.triton_kernels.linear.tiles import CHUNK, Chunk, Inputs, Round, load_gate
 
 LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
-# The exponential of anything below this is 0 in float32. Unlike -inf, it can be multiplied by a mask's zeros.
-LEAST_LOG_DECAY = tl.constexpr(-128.0)
+# Stands in for -inf, which cannot be multiplied by a mask's zeros. It makes a span's decay 0 in float32 even if each
+# other token of the chunk has a log decay of 88, the most that does not overflow.
+LEAST_LOG_DECAY = tl.constexpr(-4096.0)
 
 
 class Decays(NamedTuple):
@@ -75,9 +76,10 @@ def sum_spans(spans: tl.tensor, terms: tl.tensor, V: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decay_over(spans: tl.tensor, logs: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The terms share a sign, so rounding them to float16 moves no decay by more than 2^-12."""
+    """Beside 16-bit inputs each term is two float16 parts. With one, terms of both signs would leave a large error."""
     if len(logs.shape) == 2 and V.element_bytes == 2:
-        return tl.exp(tl.dot(spans.to(tl.float16), logs.to(tl.float16)))
+        ones, rounded = spans.to(tl.float16), logs.to(tl.float16)
+        return tl.exp(tl.dot(ones, (logs - rounded).to(tl.float16), tl.dot(ones, rounded)))
     else:
         return tl.exp(sum_spans(spans, logs, V))
 
@@ -110,7 +112,7 @@ def pairs_at(level: tl.tensor) -> tl.tensor:
 def decay_to_middle(logs: tl.tensor, level: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """With a decay by channel, the decay between each token and the middle of its block of `2 << level`.
 
-    The decay of a pair at that level is the product of its two tokens' own, and neither factor is over 1.
+    The decay of a pair at that level is the product of its two tokens' own, and neither is a quotient.
     """
     row, column = grid()
     upper = (row >> level) & 1 == 1

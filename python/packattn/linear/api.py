@@ -72,8 +72,8 @@ def varlen_linear_attention(
         query: `[T, Hk, K]`.
         key: `[T, Hk, K]`.
         value: `[T, H, V]`, where `Hk` divides `H`.
-        log_decay: `[T, H]`, or `[T, H, K]` for a decay by channel. At most 0, and may be `-inf`. It and `beta` may be
-            float32 beside 16-bit inputs.
+        log_decay: `[T, H]`, or `[T, H, K]` for a decay by channel. It may be `-inf`, and a positive one makes the
+            state grow. It and `beta` may be float32 beside 16-bit inputs.
         cu_seqlens: `[documents + 1]` int32 or int64 offsets from 0. Rows past the last offset get zeros.
         beta: `[T, H]`, the delta rule's rates.
         scale: The default is `K ** -0.5`.
