@@ -48,10 +48,13 @@ def variants(base: Shape) -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def vary(base: Shape, names: list[str]) -> dict[str, Shape]:
-    """The shapes that `names` select: variants, groups of them, `all` or `standard`."""
-    found = {"standard": base} if "standard" in names else {}
-    for group, members in variants(base).items():
-        found |= {name: replace(base, **members[name]) for name in members if {name, group, "all"} & set(names)}
+    """The shapes that `names` select, in that order: variants, groups of them, `all` or `standard`."""
+    found = {}
+    for wanted in names:
+        if wanted == "standard":
+            found[wanted] = base
+        for group, members in variants(base).items():
+            found |= {name: replace(base, **members[name]) for name in members if wanted in (name, group, "all")}
     return found
 
 

@@ -155,6 +155,11 @@ def test_variants_change_one_thing_and_lose_the_workloads_targets():
     assert [(case.shape, case.target) for case in cases] == [(base, 5), (replace(base, window=256), 1)]
 
 
+def test_variants_run_in_the_order_given():
+    cases = chosen("--dtype", "float32", "--variants", "size-96", "realistic", "standard", "--workloads", "tiny")
+    assert [case.variant for case in cases] == ["size-96", "real-activations", "backward-loop", "standard"]
+
+
 def test_targets_of_the_kernels_for_other_cards_and_of_head_size_512():
     cases = chosen("--device", "cuda", "--mma-sync")
     assert [(case.workload, case.target, case.mean_target) for case in cases] == [(name, 1, 1.5) for name in WORKLOADS]
