@@ -4,7 +4,7 @@
 set -uo pipefail
 
 # The most important come first.
-all_steps="tests bench heads mma-tests mma-sync prefixes model other-tests cpu linear variants"
+all_steps="tests bench heads mma-tests mma-sync prefixes model other-tests cpu linear host variants candidates"
 all_steps+=" sanitizer slow-tests trainers"
 step_seconds=450 grace_seconds=15 least_seconds=60
 
@@ -72,9 +72,11 @@ step_model() { limited "$python" bench/run.py --model --device cuda --workload s
 step_other-tests() { run_tests tests/linear tests/hf; }
 step_cpu() { run_bench --device cpu --peers sdpa-loop sdpa-padded sdpa-mask; }
 step_linear() { run_bench --linear --rounds 3 --timeout 180; }
+step_host() { limited "$python" bench/host.py; }
 step_variants() {
   run_bench --variants small-pack small-heads equal-heads non-causal window large-pack --peers "${quick_peers[@]}" --rounds 3
 }
+step_candidates() { limited "$python" bench/tune.py candidates --out "$stem.md"; }
 step_sanitizer() {
   local held status=0
   for held in "" --mma-sync; do

@@ -142,7 +142,7 @@ def absences(results: list[Result]) -> str:
     lines = []
     for (name, outcome, reason), found in places.items():
         labels = dict.fromkeys(
-            group[0]["variant"] if all(result in found for result in group) else case_label(result)
+            shape_label(result) if all(result in found for result in group) else case_label(result)
             for group in grouped(results).values()
             for result in group
             if result in found
@@ -183,6 +183,11 @@ def own_data(run: dict[str, Any]) -> str:
     pack = min(result["shape"]["tokens"] for result in run["results"])
     text += " The numbered packs are sampled from all of them, from the least work to the most." * (tokens > pack)
     return text + f" Documents were cut to a pack's {pack:,} tokens, which --tokens sets." * (longest > pack)
+
+
+def shape_label(result: Result) -> str:
+    """A run may have several standard shapes, which their titles' first words tell apart."""
+    return result["title"].partition(",")[0] if result["variant"] == "standard" else result["variant"]
 
 
 def case_label(result: Result) -> str:

@@ -87,9 +87,12 @@ def commands(page):
 
 
 def options_of(program, arguments):
-    """An argument such as `--model` may bring options of its own."""
+    """An argument such as `--model`, or a subcommand, may bring options of its own."""
+    command = [word for word in arguments[:1] if word.isalpha()]
     with (
-        mock.patch.multiple(sys, argv=[str(program), "--help", *arguments], path=[str(program.parent), *sys.path]),
+        mock.patch.multiple(
+            sys, argv=[str(program), *command, "--help", *arguments], path=[str(program.parent), *sys.path]
+        ),
         contextlib.redirect_stdout(io.StringIO()) as usage,
         pytest.raises(SystemExit),
     ):
