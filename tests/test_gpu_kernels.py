@@ -63,6 +63,15 @@ def test_every_option_past_head_size_128():
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(128, 128), (64, 128), (128, 64), (88, 200), (256, 256), (160, 192)], ids=str)
+def test_dropout_at_other_widths_of_keys_and_values(sizes):
+    """The Hopper backward loads, multiplies and stores only the columns that each side has."""
+    case = build("dropout", "cuda", [70, 9, 0, 260], [200, 30, 10, 270], head_size=sizes[0], value_size=sizes[1])
+    assert_accurate(case.but(window_size=(150, 0)))
+
+
+@pytest.mark.cuda
 @each_config(["size128", "fp16"], every_arch=["size128"])
 @pytest.mark.parametrize("gain", [3, 30])
 def test_a_late_key_that_outgrows_the_running_maximum(config, gain):

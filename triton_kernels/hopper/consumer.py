@@ -7,7 +7,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.hopper.barriers import stage_of
 from packattn.triton_kernels.hopper.config import TILE
-from packattn.triton_kernels.hopper.dropout import kept
 from packattn.triton_kernels.hopper.memory import Buffers, ClippedMap, KernelArguments, store_tile
 from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step, locate_rows, receive
 from packattn.triton_kernels.hopper.products import parts_of, product_layout
@@ -55,9 +54,9 @@ def widen(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def round_weights(weights: gl.tensor, slope: gl.tensor, DTYPE: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    """From marked weights, the 16-bit factors of `dv` and of `dS`. Only softcap and dropout make them differ."""
+    """The weights in 16 bits, and the factors that turn `dP - delta` into `dS`."""
     rounded = narrow(weights, DTYPE)
-    return kept(rounded, C), narrow(weights * widen(slope), DTYPE) if C.variant.softcap else rounded
+    return rounded, narrow(weights * widen(slope), DTYPE) if C.variant.softcap else rounded
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Dropout. No weight is negative, so a dropped one is *marked* by its sign, and the mask takes no registers."""
+"""Dropout. No factor of `dS` is negative, so a dropped weight's is *marked* by its sign, and the mask takes no room."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,24 +21,24 @@ def hash_keys(args: KernelArguments, tokens: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def mark_dropped(
-    args: KernelArguments, buffers: Buffers, use: gl.tensor, weights: gl.tensor, row_bits: gl.tensor
-) -> gl.tensor:
-    """The loader has hashed the tile's columns. `row_bits` is None without dropout."""
-    if row_bits is not None:
-        column_bits = stage_of(buffers.column_bits, use).load(gl.SliceLayout(0, weights.type.layout))
-        weights = gl.where(survives(row_bits[:, None], column_bits[None, :], args.dropout_threshold), weights, -weights)
-    return weights
-
-
-@gluon.jit
-def kept(marked: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Marked weights in 16 bits, with zeros for the dropped ones. They still lack the gain."""
-    if C.variant.dropout:
-        PAIR: gl.constexpr = "f16x2" if marked.dtype == gl.float16 else "bf16x2"
-        CODE: gl.constexpr = "{ .reg .b32 zero; mov.b32 zero, 0; max.NaN." + PAIR + " $0, $1, zero; }"
-        marked = gl.inline_asm_elementwise(CODE, "=r,r", [marked], marked.dtype, False, 2)
-    return marked
+def drop_weights(
+    args: KernelArguments, buffers: Buffers, use: gl.tensor, weights: gl.tensor, factors: gl.tensor, row_bits: gl.tensor
+) -> gl.tuple:
+    """Clear the dropped 16-bit weights, and mark their factors. The loader has hashed the tile's columns."""
+    column_bits = stage_of(buffers.column_bits, use).load(gl.SliceLayout(0, weights.type.layout))
+    dropped = gl.where(survives(row_bits[:, None], column_bits[None, :], args.dropout_threshold), 0, -1)
+    # In assembly, so that they stay two to a register.
+    CODE: gl.constexpr = """{
+        .reg .b32 mask, rest;
+        prmt.b32 mask, $4, $5, 0x5410;
+        not.b32 rest, mask;
+        and.b32 $0, $2, rest;
+        and.b32 mask, mask, 0x80008000;
+        or.b32 $1, $3, mask;
+    }"""
+    return gl.inline_asm_elementwise(
+        CODE, "=&r,=r,r,r,r,r", [weights, factors, dropped], (weights.dtype, weights.dtype), False, 2
+    )
 
 
 @gluon.jit

@@ -19,7 +19,7 @@ from packattn.triton_kernels.hopper.consumer import (
     store_gradient,
     widen,
 )
-from packattn.triton_kernels.hopper.dropout import gained, hash_keys, hash_queries, mark_dropped
+from packattn.triton_kernels.hopper.dropout import drop_weights, gained, hash_keys, hash_queries
 from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments
 from packattn.triton_kernels.hopper.messages import (
     BOTH,
@@ -74,11 +74,11 @@ def _long_step(
     products = warpgroup_mma_wait(0, deps=[products])
     exponents, slope = find_exponents(args, buffers, use, step, products, lse, spans, C, HALF)
     less_delta = None if V.dropout else load_by_column(buffers.deltas, use)
-    weights, factors = round_weights(
-        mark_dropped(args, buffers, use, gl.exp2(exponents), key_bits), slope, key.dtype, C
-    )
+    weights, factors = round_weights(gl.exp2(exponents), slope, key.dtype, C)
     if C.parks_weights:
         wait_for_previous(barriers.scores_empty, use)
+        if V.dropout:
+            weights, factors = drop_weights(args, buffers, use, weights, factors, key_bits)
         stage_of(buffers.grad_scores, 2 * use + HALF).store(factors)
 
     # Without dropout the sum starts from -delta, which spares a subtraction and the registers to hold it meanwhile.
@@ -100,6 +100,12 @@ def _long_step(
     grad_key, grad_value = finish_adding(grad_key, grad_value, (weights, grad_scores))
     arrive_as(barriers.step_empty, use, alone)
     return grad_key, grad_value
+
+
+@gluon.jit
+def _correction(total: gl.tensor, rounded: gl.tensor) -> gl.tensor:
+    """Rounding changed the weights' total. Correcting delta for that lets an offset in the values cancel from `dS`."""
+    return total * inverse(gl.sum(widen(rounded), 1))
 
 
 @gluon.jit
@@ -129,12 +135,14 @@ def _short_step(
     if V.softcap:
         slope = narrow(slope, key.dtype)
     weights = softmax(scores, between(begin - first_key, end - first_key), args.sinks, rows)
-    if V.dropout:
-        weights = mark_dropped(args, buffers, use, weights, hash_queries(args, step, indices(0), C))
-    total = gl.sum(gl.maximum(weights, 0.0) if V.dropout else weights, 1)
+    total = gl.sum(weights, 1)
     weights, factors = round_weights(weights, slope, key.dtype, C)
     if C.parks_weights:
+        correction = gained(args, _correction(total, weights))
         wait_for_previous(barriers.scores_empty, use)
+        if V.dropout:
+            query_bits = hash_queries(args, step, indices(0), C)
+            weights, factors = drop_weights(args, buffers, use, weights, factors, query_bits)
         stage_of(buffers.grad_scores, 2 * use + HALF).permute((1, 0)).store(factors)
 
     # The other consumer has no part in this step, so its buffer for `dS` is free to hold the weights.
@@ -144,8 +152,8 @@ def _short_step(
     if not C.parks_weights:
         wait_for_previous(barriers.scores_empty, use)
     other.permute((1, 0)).store(weights)
-    # Rounding the weights changed their total. Correcting delta for that lets an offset in the values cancel from dS.
-    correction = gained(args, total * inverse(gl.sum(widen(weights), 1)))
+    if not C.parks_weights:
+        correction = _correction(total, weights)
     grad_weights = warpgroup_mma_wait(0, deps=[grad_weights])
     sums = gl.sum(widen(weights) * grad_weights, 1) * correction
     # Only the sinks' gradient needs delta afterwards.

@@ -21,7 +21,7 @@ from packattn.triton_kernels.hopper.consumer import (
     round_weights,
     store_gradient,
 )
-from packattn.triton_kernels.hopper.dropout import gained, hash_keys, mark_dropped
+from packattn.triton_kernels.hopper.dropout import drop_weights, gained, hash_keys
 from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments
 from packattn.triton_kernels.hopper.messages import Item, Step, half_keys, next_item, receive, uniform
 from packattn.triton_kernels.hopper.products import (
@@ -49,10 +49,10 @@ def _add_to_grad_value(
     step, lse = Step(*receive(buffers.steps, use)), load_by_column(buffers.lses, use)
     products = warpgroup_mma_wait(0, deps=[products])
     exponents, slope = find_exponents(args, buffers, use, step, products, lse, spans, C, 0)
-    weights, factors = round_weights(
-        mark_dropped(args, buffers, use, gl.exp2(exponents), key_bits), slope, key.dtype, C
-    )
+    weights, factors = round_weights(gl.exp2(exponents), slope, key.dtype, C)
     wait_for_previous(barriers.scores_empty, use)
+    if C.variant.dropout:
+        weights, factors = drop_weights(args, buffers, use, weights, factors, key_bits)
     stage_of(buffers.grad_scores, use).store(factors)
     arrive(barriers.weights_full, use)
     total = start_adding(total, weights, stage_of(buffers.grad_outs, use), C.value_width)
