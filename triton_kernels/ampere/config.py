@@ -20,7 +20,8 @@ class Settings(NamedTuple):
 
 
 # By the KB of shared memory that a block may have, and by the padded head size plus the padded value size.
-# `dk` and `dv` take up to 128 registers of a thread, and that sets the keys. No row has been timed.
+# `dk` and `dv` take up to 128 registers of a thread, and that sets the keys. No row has been timed, and
+# bench/tune.py times the alternatives.
 SETTINGS = {
     99: {
         128: Settings(128, 64, 2, 8),
@@ -75,7 +76,7 @@ class Config:
     @functools.cached_property
     def query_panels(self) -> int:
         """The panels of `dq` that are in registers at once."""
-        return min(MOST_QUERY_REGISTERS * 32 * self.warps // (self.rows * self.panel), self.key_panels)
+        return min(max(MOST_QUERY_REGISTERS * 32 * self.warps // (self.rows * self.panel), 1), self.key_panels)
 
     @functools.cached_property
     def score_layout(self) -> gl.constexpr:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from packattn.triton_kernels.ampere.panels import allocate, indices
+from packattn.triton_kernels.ampere.panels import allocate, counted_from, indices
 from packattn.triton_kernels.ampere.sums import LARGEST_KEY, LARGEST_VALUE, RECORD, Scratch, find_extent
 from packattn.triton_kernels.plan.slots import Slot, load_spans
 from packattn.triton_kernels.tiles import Backward, Inputs, Rows, key_rows_at, query_rows_at
@@ -80,7 +80,7 @@ def allocate_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
 def keys_of(
     call: Call, item: Item, HALF: gl.constexpr, LAYOUT: gl.constexpr, AXIS: gl.constexpr, C: gl.constexpr
 ) -> Rows:
-    positions = item.first_key + HALF * C.half + indices(C.half, LAYOUT, AXIS)
+    positions = counted_from(item.first_key, C.half, LAYOUT, AXIS) + HALF * C.half
     return key_rows_at(call.inputs.key_spans, call.key_tokens, item.slot, item.key_head, positions)
 
 
@@ -88,7 +88,7 @@ def keys_of(
 def queries_of(call: Call, item: Item, first_row: gl.tensor, LAYOUT: gl.constexpr, C: gl.constexpr) -> Rows:
     V: gl.constexpr = C.variant
     gl.assume(first_row >= 0)
-    rows = first_row + indices(C.rows, LAYOUT, 0)
+    rows = counted_from(first_row, C.rows, LAYOUT, 0)
     return query_rows_at(call.inputs.query_spans, call.query_tokens, item.slot, item.key_head, rows, V)
 
 
@@ -132,3 +132,15 @@ def recall(buffers: Buffers) -> gl.tuple:
     words = load_words(buffers.words)
     extents = [word.to(gl.float32, bitcast=True) for word in words[13:15]]
     return Item(Slot(*words[:7]), *words[7:9]), Walk(*words[9:13], *extents)
+
+
+@gluon.jit
+def is_at_edge(walk: Walk, first_row: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return (first_row < walk.inner_begin) | (first_row + C.rows > walk.inner_end)
+
+
+@gluon.jit
+def record_word(
+    records: gl.shared_memory_descriptor, WORD: gl.constexpr, LAYOUT: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    return records.slice(WORD * C.rows, C.rows).load(gl.SliceLayout(1, LAYOUT))

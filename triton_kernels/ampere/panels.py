@@ -14,6 +14,22 @@ def indices(COUNT: gl.constexpr, LAYOUT: gl.constexpr, AXIS: gl.constexpr) -> gl
 
 
 @gluon.constexpr_function
+def _thread_bits(layout: gl.constexpr, axis: int) -> int:
+    """In a product, the bits of an index that differ between threads, and not between one thread's elements."""
+    if not isinstance(layout, gl.NVMMADistributedLayout):
+        return -1
+    return (8 * layout.warps_per_cta[1] - 1) & ~1 if axis else (16 * layout.warps_per_cta[0] - 1) & ~8
+
+
+@gluon.jit
+def counted_from(first: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr, AXIS: gl.constexpr) -> gl.tensor:
+    """`first + indices`, as one sum for the thread plus constants. Otherwise each index keeps a register for good."""
+    BITS: gl.constexpr = _thread_bits(LAYOUT, AXIS)
+    index = indices(COUNT, LAYOUT, AXIS)
+    return (first + (index & BITS)) + (index & ~BITS)
+
+
+@gluon.constexpr_function
 def _swizzled(columns: int) -> gl.SwizzledSharedLayout:
     """Any 8 consecutive rows of 16 bytes, as `ldmatrix` reads them, lie in different banks."""
     return gl.SwizzledSharedLayout(8, max(64 // columns, 1), min(columns // 8, 8), [1, 0])

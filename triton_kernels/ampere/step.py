@@ -1,10 +1,19 @@
-"""One step: the five products of a tile of rows with an item's keys. Scores are rows by keys."""
+"""One step: the five products of a tile of rows with an item's keys."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from packattn.triton_kernels.ampere.item import Buffers, Call, Item, Walk, keys_of, queries_of, recall
+from packattn.triton_kernels.ampere.item import (
+    Buffers,
+    Call,
+    Item,
+    Walk,
+    is_at_edge,
+    queries_of,
+    recall,
+    record_word,
+)
 from packattn.triton_kernels.ampere.panels import (
     columns_of,
     fetch,
@@ -15,10 +24,10 @@ from packattn.triton_kernels.ampere.panels import (
     transposed,
     zeros,
 )
+from packattn.triton_kernels.ampere.scores import weigh
 from packattn.triton_kernels.ampere.sums import (
     DELTA,
     LENGTH,
-    LSE,
     RECORD,
     find_bounds,
     has_sums,
@@ -27,19 +36,7 @@ from packattn.triton_kernels.ampere.sums import (
     to_pairs,
 )
 from packattn.triton_kernels.compat.gluon import copy_from_global
-from packattn.triton_kernels.huge_scores import LARGEST_SCALED_LSE, load_normalisers
-from packattn.triton_kernels.tiles import only, row_offsets
-from packattn.triton_kernels.weights import (
-    LOG2E,
-    NEVER,
-    drop,
-    exponent,
-    less_alibi,
-    load_alibi,
-    score,
-    survivors,
-    visible,
-)
+from packattn.triton_kernels.tiles import only
 
 
 @gluon.jit
@@ -70,47 +67,26 @@ def run_step(
 ) -> gl.tuple:
     """Triton puts in the three barriers: after the wait, after P and dS are stored, and before the next copies."""
     V: gl.constexpr = C.variant
-    inputs, stage = call.inputs, step & (C.stages - 1)
+    ALWAYS_AT_EDGE: gl.constexpr = C.halves > HALVES or V.branches
+    QUERY_PANELS: gl.constexpr = C.query_panels
+    # The softcap's slopes leave registers for only one half at a time.
+    AT_ONCE: gl.constexpr = 1 if V.softcap else HALVES
+    stage = step & (C.stages - 1)
     query, grad_out = stage_of(buffers.query, stage), stage_of(buffers.grad_out, stage)
     records = buffers.records.index(stage)
     async_copy.wait_group(C.stages - 1)
-    item, walk = recall(buffers)
-    first_row = walk.begin + step * C.rows
-    ALWAYS_AT_EDGE: gl.constexpr = C.halves > HALVES or V.branches
-    QUERY_PANELS: gl.constexpr = C.query_panels
 
-    # 1. S = Q K^T
-    large = gl.max((gl.abs(_word(records, LSE, C.lane_layout, C)) > LARGEST_SCALED_LSE).to(gl.int32), 0) > 0
-    products, lse = _by_keys(query, buffers.key[:HALVES], C), _word(records, LSE, C.score_layout, C)
-    if V.softcap:  # later, dP would need registers beside both the exponents and the slopes
-        grad_weights = _by_keys(grad_out, buffers.value[:HALVES], C)
-    if ALWAYS_AT_EDGE or V.softcap or V.alibi:
-        exponents, slopes = _careful_exponents(call, item, first_row, products, lse, large, C)
-    elif _is_at_edge(walk, first_row, C) | large:
-        exponents, _ = _careful_exponents(call, item, first_row, products, lse, large, C)
-    else:
-        exponents = [gl.fma(each, inputs.scale * LOG2E, (lse * -LOG2E)[:, None]) for each in products]
-
-    # 2. dP = dO V^T, and then P and dS, which the other products take from shared memory
-    if not V.softcap:
-        grad_weights = _by_keys(grad_out, buffers.value[:HALVES], C)
-    queries, delta = queries_of(call, item, first_row, C.score_layout, C), _word(records, DELTA, C.score_layout, C)
-    for half in gl.static_range(HALVES):
-        weights = gl.exp2(exponents[half])
-        kept = survivors(inputs, queries, keys_of(call, item, half, C.score_layout, 1, C), V, False)
-        grad_scores = weights * (drop(inputs, grad_weights[half], kept, V) - delta[:, None])
-        if V.softcap:
-            grad_scores *= slopes[half]
-        buffers.weights[half].store(drop(inputs, weights, kept, V).to(query[0].dtype))
-        buffers.grad_scores[half].store(grad_scores.to(query[0].dtype))
+    # 1 and 2. S = Q K^T and dP = dO V^T, and from them P and dS
+    for first in gl.static_range(0, HALVES, AT_ONCE):
+        weigh(call, buffers, step, (query, grad_out, records), first, AT_ONCE, ALWAYS_AT_EDGE, C)
 
     # 3 and 4. dV += P^T dO and dK += dS^T Q, after which this stage takes a later step
     grad_values = multiply(transposed(buffers.weights[:HALVES]), grad_out, grad_values)
     grad_keys = multiply(transposed(buffers.grad_scores[:HALVES]), query, grad_keys)
     item, walk = recall(buffers)
-    length = _word(records, LENGTH, C.query_gradient_layout, C)
+    length = record_word(records, LENGTH, C.query_gradient_layout, C)
     bounds = find_bounds(
-        length, _word(records, DELTA, C.query_gradient_layout, C), walk.largest_key, walk.largest_value
+        length, record_word(records, DELTA, C.query_gradient_layout, C), walk.largest_key, walk.largest_value
     )
     fetch_step(call, buffers, item, walk, step + C.stages, C)
 
@@ -121,48 +97,6 @@ def run_step(
             totals = multiply((buffers.grad_scores[half],), buffers.key[half][first : first + QUERY_PANELS], totals)
         _hand_on(call, buffers, step, totals[0], bounds, first, ALWAYS_AT_EDGE, C)
     return grad_keys, grad_values
-
-
-@gluon.jit
-def _is_at_edge(walk: Walk, first_row: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return (first_row < walk.inner_begin) | (first_row + C.rows > walk.inner_end)
-
-
-@gluon.jit
-def _word(records: gl.shared_memory_descriptor, WORD: gl.constexpr, LAYOUT: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    return records.slice(WORD * C.rows, C.rows).load(gl.SliceLayout(1, LAYOUT))
-
-
-@gluon.jit
-def _by_keys(tile: gl.tuple, halves: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """A tile of rows times the transposes of some halves of the keys or the values."""
-    totals = zeros(1, len(halves), C.rows, C.half, C.score_layout)
-    for panel in gl.static_range(len(tile)):
-        totals = multiply((tile[panel],), transposed([half[panel] for half in halves]), totals)
-    return totals[0]
-
-
-@gluon.jit
-def _careful_exponents(
-    call: Call, item: Item, first_row: gl.tensor, products: gl.tuple, lse: gl.tensor, large: gl.tensor, C: gl.constexpr
-) -> gl.tuple:
-    """The base-2 logarithms of the weights, with the mask and every option, and the softcap's slopes."""
-    V: gl.constexpr = C.variant
-    inputs, queries = call.inputs, queries_of(call, item, first_row, C.score_layout, C)
-    corrections = gl.zeros_like(lse)
-    if large:
-        normalisers = call.backward.normalisers + row_offsets(queries, call.query_tokens, V)
-        _, corrections = load_normalisers(normalisers, queries.real)
-    alibi = load_alibi(inputs, call.query_tokens, item.slot, queries, V)
-    exponents: gl.tuple = ()
-    slopes: gl.tuple = ()
-    for half in gl.static_range(len(products)):
-        keys = keys_of(call, item, half, C.score_layout, 1, C)
-        scores, slope = score(products[half], inputs.scale, inputs.softcap, V)
-        shifted = less_alibi(scores, alibi, keys, V, False) - lse[:, None]
-        exponents += (gl.where(visible(queries, keys, V), exponent(shifted, corrections[:, None]), NEVER),)
-        slopes += (slope,)
-    return exponents, slopes
 
 
 @gluon.jit
@@ -181,7 +115,7 @@ def _hand_on(
     item, walk = recall(buffers)
     first_row = walk.begin + step * C.rows
     sums = call.scratch.sums + row_number(item.slot, item.key_head, call.query_tokens, first_row, V) * V.head_size
-    if ALWAYS_AT_EDGE or _is_at_edge(walk, first_row, C):
+    if ALWAYS_AT_EDGE or is_at_edge(walk, first_row, C):
         queries = queries_of(call, item, first_row, C.query_gradient_layout, C)
         here = (item.first_key <= queries.begin) & (queries.end <= item.first_key + C.keys)
         whole = only(queries, here & (queries.begin < queries.end))
