@@ -1,6 +1,7 @@
 """Checks and times alternatives to the GPU backward's tables, and prints the entries to commit.
 
     python bench/tune.py hopper --head-size 128     # triton_kernels/hopper/config.py
+    python bench/tune.py ampere --head-size 128     # triton_kernels/ampere/config.py, for this card
     python bench/tune.py key_gradient               # a column of triton_kernels/portable/table.py
     python bench/tune.py candidates                 # the Hopper backward's changes that await a timing
 
@@ -41,6 +42,16 @@ def alternatives(table: str, size: int) -> list[Any]:
 
         choices = itertools.product((64, 128, 256, 512, 1024), (2, 3, 4) if size == 64 else (2,))
         return [SETTINGS[size]._replace(section_slots=slots, stages=stages) for slots, stages in choices]
+    if table == "ampere":
+        from packattn.triton_kernels.ampere.config import Settings
+
+        every = itertools.starmap(Settings, itertools.product((128, 64, 32), (64, 32, 16), (2, 1), (8, 4)))
+        # A thread has registers for up to 128 floats of `dk` and `dv`, and 32 scores.
+        return [
+            each
+            for each in every
+            if 768 <= each.keys * size / each.warps <= 2048 and each.keys * each.rows <= 1024 * each.warps
+        ]
     sides = (16, 32) if table == "short" else (32, 64, 128)
     return [Tiles(*tiles) for tiles in itertools.product(sides, sides, (4, 8), (1, 2))]
 
@@ -50,6 +61,13 @@ def install(table: str, size: int, candidate: Any) -> None:
         from packattn.triton_kernels.hopper.config import SETTINGS
 
         SETTINGS[size] = candidate
+        return
+    if table == "ampere":
+        from packattn.triton_kernels.ampere import config
+
+        for by_width in config.SETTINGS.values():
+            by_width.update(dict.fromkeys(by_width, candidate))
+        kernels.BACKWARD = tuple(kernel for kernel in kernels.BACKWARD if "wgmma" not in kernel.name)
         return
     changes = {table: candidate}
     if table == "key_gradient":
@@ -88,11 +106,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="table", required=True)
     shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--head-size", type=int, choices=(64, 96, 128, 192, 256), default=128)
+    shared.add_argument("--head-size", type=int, choices=(64, 96, 128, 192, 256, 512), default=128)
     shared.add_argument("--heads", type=int, default=32)
     shared.add_argument("--key-heads", type=int, default=8)
     shared.add_argument("--tokens", type=int, default=16384)
-    for table in ("hopper", *COLUMNS):
+    for table in ("hopper", "ampere", *COLUMNS):
         command = commands.add_parser(table, parents=[shared])
         command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "chat", "web", "skewed"])
         command.add_argument("--first", type=int, help="try only this many alternatives")
@@ -102,6 +120,8 @@ def main() -> None:
         parser.error("--heads, --key-heads and --tokens must be positive, and --key-heads must divide --heads")
     if args.table in COLUMNS and (2, args.head_size) not in TILES:
         parser.error("the portable table's head sizes are powers of two")
+    if args.table in ("hopper", "candidates") and args.head_size > 256:
+        parser.error("the Hopper backward's head sizes end at 256")
     if args.table == "candidates":
         sys.exit(candidates.main(args, shape_of(args, args.tokens)))
     tried = alternatives(args.table, args.head_size)[: args.first]
