@@ -182,7 +182,7 @@ def own_data(run: dict[str, Any]) -> str:
     text = f"Your lengths: {documents:,} documents and {tokens:,} tokens, with a longest of {longest:,}."
     pack = min(result["shape"]["tokens"] for result in run["results"])
     text += " The numbered packs are sampled from all of them, from the least work to the most." * (tokens > pack)
-    return text + f" Documents were cut to a pack's {pack:,} tokens, which --tokens sets." * (longest > pack)
+    return text + f" Those longer than a pack were cut to its {pack:,} tokens (--tokens)." * (longest > pack)
 
 
 def shape_label(result: Result) -> str:
