@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import gc
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -45,6 +46,21 @@ def count_calls(call: Callable[[], Any]) -> int:
     return events.count("call") + events.count("c_call") - 1  # The last is `setprofile`.
 
 
+class OnlyAllocates(torch.autograd.Function):
+    """What torch itself takes for any function with attention's results and gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = torch.empty_like(query), torch.empty_like(query)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(query, key, value, out, lse)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors[:3]))
+
+
 def make_inputs(device: str) -> list[Tensor]:
     heads, key_heads, size, dtype, offsets = PACKS[device]
     tensors = [torch.randn(offsets[-1], count, size).to(device, dtype) for count in (heads, key_heads, key_heads)]
@@ -52,11 +68,18 @@ def make_inputs(device: str) -> list[Tensor]:
 
 
 def make_calls(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor) -> dict[str, Callable[[], Any]]:
+    """Each is named for what it calls, `packattn.varlen_attention` or the op, and for its passes."""
     import packattn
 
     constants, grad = (query, key, value), query.clone()
     leaves = [tensor.detach().requires_grad_() for tensor in constants]
-    function, op = packattn.varlen_attention, torch.ops.packattn.varlen_attention
+    # Empty documents give more shapes than packattn remembers.
+    last = cu_seqlens.cpu()[-1:]
+    unmet = itertools.cycle(
+        [torch.cat([cu_seqlens.cpu(), last.repeat(count)]).to(query.device) for count in range(300)]
+    )
+    function: Any = packattn.varlen_attention
+    op = torch.ops.packattn.varlen_attention
     return {
         "function, no gradients": partial(function, *constants, cu_seqlens),
         "function, forward": partial(function, *leaves, cu_seqlens),
@@ -64,6 +87,8 @@ def make_calls(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor) ->
         "op, no gradients": partial(op, *constants, cu_seqlens),
         "op, forward": partial(op, *leaves, cu_seqlens),
         "op, both": lambda: torch.autograd.grad(op(*leaves, cu_seqlens)[0], leaves, grad),
+        "op, both, new shapes": lambda: torch.autograd.grad(op(*leaves, next(unmet))[0], leaves, grad),
+        "only allocating, both": lambda: torch.autograd.grad(OnlyAllocates.apply(*leaves)[0], leaves, grad),
     }
 
 
@@ -82,6 +107,7 @@ def start(checkout: Path | None, device: str) -> dict[str, int]:
     """Warm this process's calls up, and return their counts."""
     if checkout:
         import_checkout(checkout)
+    torch.set_num_threads(1)  # Only this thread's time is counted.
     _calls.update(make_calls(*make_inputs(device)))
     # As in the benchmark. Otherwise the time to wake autograd's thread would count, which a model pays once a step.
     _settings.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -112,6 +138,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--device", choices=PACKS, default="cuda")
     parser.add_argument("--against", nargs="+", type=Path, default=[], metavar="CHECKOUT")
     parser.add_argument("--rounds", type=int, default=100, help="samples of each call (default 100)")
+    parser.add_argument("--out", type=Path, metavar="FILE.md", help="also write the table here")
     args = parser.parse_args(arguments)
     for checkout in args.against:
         if not (checkout / "python/packattn").is_dir():
@@ -128,9 +155,20 @@ def main(arguments: list[str]) -> None:
         for index, checkout in enumerate(checkouts):
             median = statistics.median(times[index] for times in rounds)
             ratio = statistics.median(times[0] / times[index] for times in rounds) if checkout else None
-            rows.append([name, checkout or "installed", counts[index][name], median, ratio])
+            label = checkout.resolve().name if checkout else "installed"
+            rows.append([name, label, counts[index][name], median, ratio])
+    for worker in workers:
+        worker.shutdown()
     headers = ["call", "checkout", "functions entered", "median µs", "installed / this"]
-    print(tabulate(rows, headers, "github", floatfmt=("", "", "", ".1f", ".2f")))
+    table = tabulate(rows, headers, "github", floatfmt=("", "", "", ".1f", ".2f"))
+    print(table)
+    if args.out:
+        import report  # Not above: a worker must not import the installed packattn.
+
+        run = report.environment(args.device)
+        kernels = "a simulated driver that skips kernels" if "GPUSIM" in os.environ else run["hardware"]
+        about = f"CPU time of one thread of {run['host']}, with {kernels}. {report.heading(run)}"
+        args.out.write_text(f"# The host's time for a call\n\n{about}\n\n{table}\n")
 
 
 if __name__ == "__main__":

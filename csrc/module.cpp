@@ -9,6 +9,7 @@
 #include "python/launcher.h"
 #include "python/linear.h"
 #include "python/replay.h"
+#include "python/seal.h"
 #include "python/tasks.h"
 #include "python/tensors.h"
 
@@ -182,24 +183,31 @@ void forward_on_gpu(int architecture, py::handle arguments, py::handle out, py::
 
 PYBIND11_MODULE(_C, module) {
   connect();
-  module.def("replayed", [](const py::function& function) { return as_function(new Replayed(function)); });
-  module.attr("step") = as_function(new TakeStep);
+  module.def("replayed", [](const py::function& function) {
+    return as_function("replayed", std::make_unique<Replayed>(function));
+  });
+  module.attr("step") = as_function("step", std::make_unique<TakeStep>());
   module.def("forget", &forget);
   module.def("launcher", [](const py::function& launch_by_triton, const py::list& constexprs, const py::type& map) {
-    return as_function(new Launcher(launch_by_triton, constexprs, map));
+    return as_function("launch", std::make_unique<Launcher>(launch_by_triton, constexprs, map));
   });
-  module.attr("check_storage") = as_function(new CheckStorage);
+  define(module, "check_storage", &check_storage);
+  define(module, "seal", &seal);
+  define(module, "unless_sealed", &unless_sealed);
+  module.def("fingerprint", [](py::handle writes, py::handle first, py::handle second) {
+    return fingerprint(writes, {first, second});
+  });
 
   module.def("check_offsets", &check_offsets);
   module.def("check_parents", &check_parents);
-  module.def("cpu_plan_offsets", &plan_offsets_on_cpu);
+  define(module, "cpu_plan_offsets", &plan_offsets_on_cpu);
   module.def("cpu_list_slots", &list_slots_on_cpu);
   module.def("cpu_plan_intervals", &plan_intervals_on_cpu);
   module.def("cpu_plan_trees", &plan_trees_on_cpu);
   module.def("cpu_verify_plan", &verify_plan_on_cpu);
 
-  module.def("cpu_forward", &forward_on_cpu<false>);
-  module.def("cpu_backward", &backward_on_cpu<false>);
+  define(module, "cpu_forward", &forward_on_cpu<false>);
+  define(module, "cpu_backward", &backward_on_cpu<false>);
   module.def("cpu_lean_forward", &forward_on_cpu<true>);
   module.def("cpu_lean_backward", &backward_on_cpu<true>);
   module.def("cpu_list_tasks", &list_tasks_on_cpu);
@@ -207,7 +215,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_recur", &recur_on_cpu);
 #ifdef PACKATTN_CUDA
   module.attr("cuda_version") = PACKATTN_CUDA;
-  module.def("cuda_forward", &forward_on_gpu);
+  define(module, "cuda_forward", &forward_on_gpu);
 #endif
 }
 

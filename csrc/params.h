@@ -57,7 +57,7 @@ struct Attention {
   template <class Visit>
   void for_each_field(Visit visit) {
     visit("query", query), visit("key", key), visit("value", value);
-    visit("score_scale", scale), visit("softcap", softcap), visit("sinks", sinks);
+    visit("scale", scale), visit("softcap", softcap), visit("sinks", sinks);
     visit("dropout_p", dropout_p), visit("seed", seed);
   }
 };

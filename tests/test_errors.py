@@ -1,11 +1,14 @@
 """Promise 6, second half: bad input gets an error that names the argument, before anything reads it."""
 
+import functools
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import packattn
 from bad_offsets import BAD_OFFSETS, TRIES
@@ -157,6 +160,42 @@ def test_a_storage_that_is_freed_before_the_backward_is_named(device, name):
     (case.key if name == "key" else out).untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"{name} has a storage of 0 bytes"):
         out.backward(case.grad_out)
+
+
+@functools.cache
+def one_good_call_of_each_op():
+    ops, calls = torch.ops.packattn, {}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "packattn":
+                calls[op] = args
+            return op(*args, **(kwargs or {}))
+
+    query, x = torch.randn(4, 2, 8, requires_grad=True), torch.randn(4, 8, requires_grad=True)
+    cu_seqlens, last = torch.tensor([0, 2, 4]), torch.arange(1, 5)[None]
+    composites = {
+        ops.varlen_attention.default: (query, query, query, cu_seqlens),
+        ops.varlen_conv1d.default: (x, torch.randn(8, 3), cu_seqlens),
+        ops.varlen_linear_attention.default: (query, query, query, torch.zeros(4, 2), cu_seqlens),
+    }
+    with Watch():
+        for (op, inputs), parents in itertools.product(composites.items(), (None, torch.tensor([-1, 0]))):
+            op(*inputs, parents=parents)[0].sum().backward()
+        ops.plan_links(*ops.plan_intervals(0 * last, last, 0 * last + 4, 4), "holes")
+    return calls | composites
+
+
+@pytest.mark.parametrize("spoil", [lambda tensor: None, torch.Tensor.to_sparse], ids=["none", "sparse"])
+def test_every_op_names_a_tensor_that_is_none_or_sparse(spoil):
+    calls = one_good_call_of_each_op()
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("packattn::")}
+    assert {op.name() for op in calls} == registered
+    for op, inputs in calls.items():
+        for index, argument in enumerate(op._schema.arguments):
+            if str(argument.type) == "Tensor":
+                with pytest.raises(ValueError, match=rf"packattn: .*\b{argument.name}\b"):
+                    op(*inputs[:index], spoil(inputs[index].detach()), *inputs[index + 1 :])
 
 
 @pytest.mark.cuda

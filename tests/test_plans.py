@@ -120,6 +120,16 @@ def test_a_plan_is_checked_once_and_a_planner_s_own_never(monkeypatch):
     assert len(checked) == 1
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 4])
+@pytest.mark.parametrize("name", ["queries", "keys", "slots"])
+def test_a_sealed_plan_whose_storage_was_freed_is_named(name, kept_bytes):
+    plan = make_plan("cpu")
+    attend_under(plan)
+    getattr(plan, name).untyped_storage().resize_(kept_bytes)
+    with pytest.raises(ValueError, match=f"the plan's {name} has a storage of {kept_bytes} bytes"):
+        attend_under(plan)
+
+
 @pytest.mark.parametrize("fault", BAD_PLANS)
 def test_a_bad_plan_is_named(fault):
     with pytest.raises(ValueError, match=rf"the plan's.*\b{fault.split()[-1]}\b"):

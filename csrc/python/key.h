@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 #include <unordered_map>
-#include <vector>
 
 #include "python/tensors.h"
 
@@ -12,7 +11,6 @@ namespace packattn::python {
 
 class Key {
  public:
-  Key() { words_.reserve(120); }
   bool operator==(const Key&) const = default;
 
   void add(auto... words) { (words_.push_back(int64_t(words)), ...); }
@@ -33,21 +31,18 @@ class Key {
   };
 
  private:
-  std::vector<int64_t> words_;
+  SmallVector<int64_t, 192> words_;
 };
 
 // All that Python can learn of some values without reading a tensor's elements or its address: each tensor's shape,
 // strides, dtype and device, whether it starts on 16 bytes, and which tensors are the same object.
 class Metadata {
  public:
-  explicit Metadata(Objects values) {
-    tensors.reserve(32);
-    known = add(values);
-  }
+  explicit Metadata(Objects values) : known(add(values)) {}
 
   Key key;
-  std::vector<py::object> tensors;  // each once, in the order in which they were met
-  bool known;                       // false if a value is of a kind that has no description
+  Held tensors;  // each once, in the order in which they were met
+  bool known;    // false if a value is of a kind that has no description
 
  private:
   bool add(Objects values) {
@@ -55,6 +50,7 @@ class Metadata {
   }
 
   bool add(PyObject* value) {
+    if (Py_TYPE(value) == torch.tensor_type) return add_tensor(value);
     if (value == Py_None || PyBool_Check(value)) {
       key.add('c', value);
     } else if (PyFloat_CheckExact(value)) {
@@ -64,9 +60,9 @@ class Metadata {
       key.add('i', PyLong_AsLongLongAndOverflow(value, &overflows));
       return !overflows;
     } else if (PyUnicode_CheckExact(value)) {
-      const auto text = py::handle(value).cast<std::string_view>();
-      key.add('s', text.size());
-      for (const char letter : text) key.add(letter);
+      key.add('s', PyUnicode_GET_LENGTH(value));
+      for (Py_ssize_t index = 0; index < PyUnicode_GET_LENGTH(value); ++index)
+        key.add(PyUnicode_READ_CHAR(value, index));
     } else if (is_sequence(value)) {
       key.add('(', Py_TYPE(value), items(value).size());
       return add(items(value));
@@ -79,9 +75,8 @@ class Metadata {
   }
 
   bool add_tensor(PyObject* value) {
-    for (size_t position = 0; position < tensors.size(); ++position)
-      if (tensors[position].ptr() == value) return key.add('=', position), true;
-    tensors.push_back(py::reinterpret_borrow<py::object>(value));
+    if (const int position = tensors.find(value); position >= 0) return key.add('=', position), true;
+    tensors.add(shared(value));
     dlpack::Tensor tensor;
     if (torch.exchange->describe(value, &tensor)) return PyErr_Clear(), false;
     key.add_kind(tensor);
@@ -105,9 +100,9 @@ class Cache {
     return found == values_.end() ? nullptr : &found->second;
   }
 
-  void insert(Key key, Value value) {
+  void insert(const Key& key, Value value) {
     if (values_.size() >= kMostValues) clear();
-    values_.emplace(std::move(key), std::move(value));
+    values_.emplace(key, std::move(value));
   }
 
  private:

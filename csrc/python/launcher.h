@@ -3,6 +3,7 @@
 
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "python/driver.h"
 #include "python/key.h"
@@ -11,8 +12,6 @@ namespace packattn::python {
 
 class Launcher {
  public:
-  static constexpr char kName[] = "launch";
-
   Launcher(py::object launch_by_triton, const py::list& constexprs, py::object map_type)
       : launch_by_triton_(std::move(launch_by_triton)), map_type_(std::move(map_type)) {
     for (const py::handle flag : constexprs) is_constexpr_.push_back(flag.cast<bool>());
@@ -23,7 +22,6 @@ class Launcher {
     if (keywords || values.size() != 3 || !PyDict_Check(values[2]) || items(values[1]).size() != is_constexpr_.size())
       throw py::type_error("packattn: a launch takes a grid, all of the kernel's arguments, and a dict of options");
     Call call;
-    call.leaves.reserve(64);
     for (size_t index = 0; PyObject* argument : items(values[1]))
       is_constexpr_[index++] ? add_constant(argument, call) : add(argument, call);
     PyObject *name, *option;
@@ -37,7 +35,7 @@ class Launcher {
     const int device = call.device_type == dlpack::kCuda ? call.device_index : -1;
     const py::object described =
         launch_by_triton_(device, py::handle(values[0]), py::handle(values[1]), py::handle(values[2]));
-    if (!described.is_none()) compiled_.emplace(std::move(call.key), Compiled(described, call.leaves.size()));
+    if (!described.is_none()) compiled_.emplace(call.key, Compiled(described, call.leaves.size()));
     return py::none();
   }
 
@@ -52,7 +50,7 @@ class Launcher {
   // The key tells apart at least the calls for which Triton would compile anew.
   struct Call {
     Key key;
-    std::vector<Leaf> leaves;
+    SmallVector<Leaf, 96> leaves;
     int32_t device_type = 0, device_index = 0;
   };
 
@@ -65,6 +63,7 @@ class Launcher {
           shared_bytes(described.attr("shared_bytes").cast<unsigned>()) {
       for (const py::handle flag : described.attr("passed")) passed.push_back(flag.cast<bool>());
       if (passed.size() != leaves) throw std::runtime_error("packattn: Triton counts a kernel's arguments otherwise");
+      if (py::len(described.attr("maps")) > kMostMaps) throw std::runtime_error("packattn: too many tensor maps");
       for (const py::handle map : described.attr("maps")) {
         const py::list box = map.attr("box");
         auto& format =
@@ -81,6 +80,7 @@ class Launcher {
     std::vector<driver::MapFormat> maps;
   };
 
+  static constexpr size_t kMostMaps = 16;
   enum MapField { kMemory, kShape, kStrides, kBox, kLayout };
 
   static int64_t integer(PyObject* number) {
@@ -102,7 +102,7 @@ class Launcher {
       call.key.add('m', number_of(fields[kLayout]), items(fields[kBox]).size());
       for (PyObject* side : items(fields[kBox])) call.key.add(integer(side));
       add_tensor(fields[kMemory], call);
-      call.leaves.back().map = value;
+      call.leaves[call.leaves.size() - 1].map = value;
     } else if (PyTuple_Check(value)) {
       call.key.add('(', Py_TYPE(value), items(value).size());
       for (PyObject* item : items(value)) add(item, call);
@@ -144,9 +144,8 @@ class Launcher {
       int64_t shape[driver::kMostDimensions], strides[driver::kMostDimensions];
     };
     const driver::OnDevice on_device(call.device_index);
-    std::vector<Map> maps(compiled.maps.size());
-    std::vector<void*> parameters;
-    parameters.reserve(call.leaves.size() + maps.size() * 2 * driver::kMostDimensions + 2);
+    Map maps[kMostMaps];
+    SmallVector<void*, 192> parameters;
     for (size_t index = 0, map_count = 0; index < call.leaves.size(); ++index) {
       Leaf& leaf = call.leaves[index];
       if (!leaf.map) {
@@ -170,7 +169,7 @@ class Launcher {
         for (size_t outer = 0; outer < rank; ++outer) parameters.push_back(numbers + outer);
     }
     void* no_scratch = nullptr;
-    parameters.insert(parameters.end(), 2, &no_scratch);
+    parameters.push_back(&no_scratch), parameters.push_back(&no_scratch);
 
     unsigned blocks[3] = {1, 1, 1};
     const Objects sides = PyTuple_Check(grid) ? items(grid) : Objects(&grid, 1);
@@ -178,7 +177,7 @@ class Launcher {
       if (!(blocks[side] = unsigned(integer(sides[side])))) return;
     void* const stream = current_stream(call.device_type, call.device_index);
     const py::gil_scoped_release unlocked;  // A launch waits while the GPU's queue is full.
-    driver::launch(compiled.function, blocks, compiled.threads, compiled.shared_bytes, stream, parameters.data());
+    driver::launch(compiled.function, blocks, compiled.threads, compiled.shared_bytes, stream, parameters.begin());
   }
 
   const py::object launch_by_triton_, map_type_;

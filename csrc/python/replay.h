@@ -4,41 +4,46 @@
 
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "python/key.h"
 
 namespace packattn::python {
 
-using Tensors = std::vector<py::object>;
-
 // A value in which each tensor is a position among a call's tensors: first its arguments, and then its steps' results.
 class Pattern {
  public:
   // Clears `complete` if the value holds a tensor that is not among `tensors`.
-  Pattern(PyObject* value, const Tensors& tensors, bool& complete) {
+  Pattern(PyObject* value, const Held& tensors, bool& complete) {
     if (is_tensor(value)) {
-      while (size_t(++position_) < tensors.size() && tensors[position_].ptr() != value) continue;
-      complete &= size_t(position_) < tensors.size();
+      position_ = tensors.find(value);
+      complete &= position_ >= 0;
       return;
     }
     if (is_sequence(value))
       for (PyObject* item : items(value)) items_.emplace_back(item, tensors, complete);
     if (std::all_of(items_.begin(), items_.end(), [](const Pattern& item) { return item.is_constant(); })) items_ = {};
-    object_ = py::reinterpret_borrow<py::object>(is_constant() ? value : reinterpret_cast<PyObject*>(Py_TYPE(value)));
+    object_ = shared(is_constant() ? value : reinterpret_cast<PyObject*>(Py_TYPE(value)));
   }
 
-  py::object fill(const Tensors& tensors) const {
-    if (items_.empty()) return position_ < 0 ? object_ : tensors[position_];
-    py::object filled = checked(PyTuple_New(items_.size()));
-    for (size_t index = 0; index < items_.size(); ++index)
-      PyTuple_SET_ITEM(filled.ptr(), index, items_[index].fill(tensors).release().ptr());
-    auto* const type = reinterpret_cast<PyTypeObject*>(object_.ptr());
-    if (type == &PyTuple_Type) return filled;
-    if (!PyType_IsSubtype(type, &PyTuple_Type)) return object_(filled);
-    return checked(PyTuple_Type.tp_new(type, checked(PyTuple_Pack(1, filled.ptr())).ptr(), nullptr));  // a NamedTuple
+  py::object fill(const Held& tensors) const {
+    if (!items_.empty()) return fill_sequence(tensors);
+    return position_ < 0 ? object_ : shared(tensors.objects()[position_]);
   }
 
  private:
+  py::object fill_sequence(const Held& tensors) const {
+    auto* const type = reinterpret_cast<PyTypeObject*>(object_.ptr());
+    const bool is_record = type != &PyTuple_Type && PyType_FastSubclass(type, Py_TPFLAGS_TUPLE_SUBCLASS);
+    const py::object filled = checked(is_record ? type->tp_alloc(type, items_.size()) : PyTuple_New(items_.size()));
+#if PY_VERSION_HEX >= 0x030E0000
+    reinterpret_cast<PyTupleObject*>(filled.ptr())->ob_hash = -1;  // not yet computed
+#endif
+    for (size_t index = 0; index < items_.size(); ++index)
+      PyTuple_SET_ITEM(filled.ptr(), index, items_[index].fill(tensors).release().ptr());
+    return is_record || type == &PyTuple_Type ? filled : object_(filled);
+  }
+
   bool is_constant() const { return position_ < 0 && items_.empty(); }
 
   int position_ = -1;           // of a tensor
@@ -48,11 +53,11 @@ class Pattern {
 
 struct Step {
   py::object function, keywords;
-  Pattern arguments;  // a tuple
+  std::vector<Pattern> arguments;
 };
 
 struct Recording {
-  Tensors tensors;
+  Held& tensors;
   std::vector<Step> steps;
   bool complete = true;
 };
@@ -69,31 +74,27 @@ class RecordInto {
   Recording* const outer_;
 };
 
-inline void collect_tensors(PyObject* result, Tensors& tensors) {
+inline void collect_tensors(PyObject* result, Held& tensors) {
   if (result == Py_None) return;
   if (is_sequence(result))
     for (PyObject* item : items(result)) collect_tensors(item, tensors);
   else if (is_tensor(result))
-    tensors.push_back(py::reinterpret_borrow<py::object>(result));
+    tensors.add(shared(result));
 }
 
 // `step(function, *arguments, **keywords)` makes that call, and adds it to the thread's recording if it has one.
 struct TakeStep {
-  static constexpr char kName[] = "step";
-
   py::object operator()(Objects values, PyObject* keywords) const {
     if (values.size() == size_t(keywords ? PyTuple_GET_SIZE(keywords) : 0))
       throw py::type_error("packattn: a step needs a function");
-    const auto function = py::reinterpret_borrow<py::object>(values[0]);
+    const auto function = shared(values[0]);
     values = values.subspan(1);
     Recording* const recording = RecordInto::current;
     const RecordInto nothing(nullptr);
     py::object result = call(function, values, keywords);
     if (recording && recording->complete) {
-      py::tuple arguments(values.size());
-      for (size_t index = 0; index < values.size(); ++index) arguments[index] = py::handle(values[index]);
-      recording->steps.push_back({function, py::reinterpret_borrow<py::object>(keywords),
-                                  Pattern(arguments.ptr(), recording->tensors, recording->complete)});
+      Step& step = recording->steps.emplace_back(Step{function, shared(keywords)});
+      for (PyObject* value : values) step.arguments.emplace_back(value, recording->tensors, recording->complete);
       collect_tensors(result.ptr(), recording->tensors);
     }
     return result;
@@ -102,8 +103,6 @@ struct TakeStep {
 
 class Replayed {
  public:
-  static constexpr char kName[] = "replayed";
-
   explicit Replayed(py::object function) : function_(std::move(function)) {}
 
   py::object operator()(Objects arguments, PyObject* keywords) {
@@ -114,13 +113,12 @@ class Replayed {
     if (!metadata.known) return call(function_, arguments);
     if (const auto* found = scripts_.find(metadata.key)) return replay(*found, metadata.tensors);
 
-    Recording recording{std::move(metadata.tensors)};
+    Recording recording{metadata.tensors};
     const RecordInto into(&recording);
     py::object result = call(function_, arguments);
     Pattern pattern(result.ptr(), recording.tensors, recording.complete);
     if (recording.complete)
-      scripts_.insert(std::move(metadata.key),
-                      std::make_shared<Script>(std::move(recording.steps), std::move(pattern)));
+      scripts_.insert(metadata.key, std::make_shared<Script>(std::move(recording.steps), std::move(pattern)));
     return result;
   }
 
@@ -132,10 +130,11 @@ class Replayed {
   };
 
   // It takes a share of the script, since another thread may empty the cache during a step.
-  static py::object replay(std::shared_ptr<const Script> script, Tensors& tensors) {
+  static py::object replay(std::shared_ptr<const Script> script, Held& tensors) {
     for (const Step& step : script->steps) {
-      const py::object arguments = step.arguments.fill(tensors);
-      collect_tensors(call(step.function, items(arguments.ptr()), step.keywords.ptr()).ptr(), tensors);
+      Held arguments;
+      for (const Pattern& argument : step.arguments) arguments.add(argument.fill(tensors));
+      collect_tensors(call(step.function, arguments.objects(), step.keywords.ptr()).ptr(), tensors);
     }
     return script->result.fill(tensors);
   }

@@ -94,44 +94,39 @@ class View : public dlpack::Tensor {
   }
 };
 
-// `check_storage(names, values)` refuses each tensor among `values` whose storage is too small for it, as it is after
-// FSDP has freed a parameter. Other values are passed over, and so are tensors on devices that have no compiled kernel.
-struct CheckStorage {
-  static constexpr char kName[] = "check_storage";
-
-  py::object operator()(Objects arguments, PyObject* keywords) const {
-    if (keywords || arguments.size() != 2 || items(arguments[0]).size() != items(arguments[1]).size())
-      throw py::type_error("packattn: check_storage takes names, and as many values");
-    for (size_t index = 0; PyObject* value : items(arguments[1])) {
-      const py::handle name = items(arguments[0])[index++];
-      if (is_tensor(value)) check(name, value);
-    }
-    return py::none();
+// Refuses a tensor whose storage is too small for it, as it is after FSDP has freed a parameter. A tensor on a device
+// that has no compiled kernel is passed over.
+inline void check_tensor_storage(py::handle name, py::handle tensor) {
+  auto held = [&] {
+    return call_method(call_method(tensor, PACKATTN_NAME("untyped_storage")), PACKATTN_NAME("nbytes")).cast<int64_t>();
+  };
+  dlpack::Tensor described;
+  if (!torch.exchange->describe(tensor.ptr(), &described)) {
+    const View view(described);
+    if ((view.device_type != dlpack::kCpu && view.device_type != dlpack::kCuda) || view.extent() == 0) return;
+    const int64_t offset = call_method(tensor, PACKATTN_NAME("storage_offset")).cast<int64_t>();
+    if ((offset + view.extent()) * (view.type.bits / 8) <= held()) return;
+  } else {
+    // DLPack refuses a tensor that is not strided, and may refuse one with no storage. It would not name it.
+    const py::error_already_set refusal;
+    if (!tensor.attr("is_cpu").cast<bool>() && !tensor.attr("is_cuda").cast<bool>()) return;
+    if (const py::object layout = tensor.attr("layout"); !layout.is(py::module_::import("torch").attr("strided")))
+      refuse(name, "must be a strided tensor, got " + std::string(py::str(layout)));
+    if (held() > 0) throw refusal;
+    if (tensor.attr("numel")().cast<int64_t>() == 0) return;
   }
+  refuse(name, "has a storage of " + std::to_string(held()) + " bytes, too few for its shape: was it freed?");
+}
 
-  static void check(py::handle name, py::handle tensor) {
-    auto ask = [](py::handle owner, py::handle method) {
-      return checked(PyObject_CallMethodNoArgs(owner.ptr(), method.ptr()));
-    };
-    auto held = [&] {
-      return ask(ask(tensor, PACKATTN_NAME("untyped_storage")), PACKATTN_NAME("nbytes")).cast<int64_t>();
-    };
-    dlpack::Tensor described;
-    if (!torch.exchange->describe(tensor.ptr(), &described)) {
-      const View view(described);
-      if ((view.device_type != dlpack::kCpu && view.device_type != dlpack::kCuda) || view.extent() == 0) return;
-      const int64_t offset = ask(tensor, PACKATTN_NAME("storage_offset")).cast<int64_t>();
-      if ((offset + view.extent()) * (view.type.bits / 8) <= held()) return;
-    } else {
-      // DLPack itself may refuse a tensor with no storage, and would not name it.
-      const py::error_already_set refusal;
-      if (!tensor.attr("is_cpu").cast<bool>() && !tensor.attr("is_cuda").cast<bool>()) return;
-      if (held() > 0) throw refusal;
-      if (tensor.attr("numel")().cast<int64_t>() == 0) return;
-    }
-    refuse(name, "has a storage of " + std::to_string(held()) + " bytes, too few for its shape: was it freed?");
+// The same for each tensor among `values`.
+inline void check_storage(py::handle names, py::handle values) {
+  if (items(names.ptr()).size() != items(values.ptr()).size())
+    throw py::type_error("packattn: each value needs a name");
+  for (size_t index = 0; PyObject* value : items(values.ptr())) {
+    const py::handle name = items(names.ptr())[index++];
+    if (value != Py_None && is_tensor(value)) check_tensor_storage(name, value);
   }
-};
+}
 
 // Reads the tensors of one call, all of which must be on one kind of device. Python has checked their shapes against
 // each other. An input that a kernel cannot read in place is copied, and the copy lives as long as the reader.

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from packattn.attention import flops  # noqa: F401  (registers the counts)
-from packattn.attention.arguments import Arguments, make_arguments, slopes_by_query
+from packattn.attention.arguments import Arguments, make_arguments, slopes_by_query, with_autocast_and_seed
 from packattn.attention.checks import check_packed
 from packattn.attention.ops import ATTEND
 from packattn.compat.torch import is_plain
 from packattn.core import library
 from packattn.core.checks import check_constants, is_dtensor
+from packattn.core.replay import replayed, step
 from packattn.plan import Plan, plan_intervals, plan_pack, plan_tree
 
 __all__ = ["attend", "flash_attn_varlen_func", "plan_intervals", "plan_tree", "varlen_attention"]
@@ -66,7 +67,7 @@ def varlen_attention(
         torch.Size([8, 4, 64])
     """
     check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
-    out, lse = torch.ops.packattn.varlen_attention.default(
+    out, lse = _VARLEN_ATTENTION(
         query, key, value, cu_seqlens, cu_seqlens_k, causal, scale, window_size, softcap, sinks, parents, dropout_p,
         alibi_slopes,
     )  # fmt: skip
@@ -131,7 +132,7 @@ def attend(
     """Attend over `[B, T, H, D]` tensors under a plan, and return `[B, Tq, H, Dv]` with its `[B, H, Tq]` lse."""
     check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
     arguments = make_arguments(query, key, value, plan, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
-    return _dispatch(arguments)
+    return _dispatch(with_autocast_and_seed(arguments))
 
 
 def _dispatch(arguments: Arguments) -> tuple[Tensor, Tensor]:
@@ -144,8 +145,15 @@ def _dispatch(arguments: Arguments) -> tuple[Tensor, Tensor]:
     return torch.ops.packattn.attend.default(*arguments)
 
 
-def _varlen_attention(
-    keyset: torch.DispatchKeySet,
+def _varlen_attention(keyset: torch.DispatchKeySet, *inputs: Any) -> tuple[Tensor, Tensor]:
+    keys = keyset.raw_repr()
+    if is_plain(keys):
+        return ATTEND.call_plainly(keys, with_autocast_and_seed(_plan_once(True, *inputs)))
+    return _dispatch(with_autocast_and_seed(_plan(False, *inputs)))
+
+
+def _plan(
+    plain: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -159,13 +167,14 @@ def _varlen_attention(
     parents: Tensor | None = None,
     dropout_p: float = 0.0,
     alibi_slopes: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Arguments:
+    """Plan the pack, and fill `attend`'s record from `varlen_attention`'s arguments."""
     check_packed(query, key, value)
-    plain, tokens = is_plain(keyset), (query.shape[0], key.shape[0])
+    tokens = query.shape[0], key.shape[0]
     plan = plan_pack(cu_seqlens, cu_seqlens_k, parents, tokens, causal, window_size, query.device, plain)
     if alibi_slopes is not None:
-        alibi_slopes = slopes_by_query(alibi_slopes, query, cu_seqlens, tokens[0])
-    arguments = make_arguments(
+        alibi_slopes = step(slopes_by_query, alibi_slopes, query, cu_seqlens, tokens[0])
+    return make_arguments(
         query,
         key,
         value,
@@ -176,10 +185,11 @@ def _varlen_attention(
         dropout_p=dropout_p,
         alibi_slopes=alibi_slopes,
     )
-    return ATTEND.call(keyset, arguments) if plain else _dispatch(arguments)
 
 
-library.define_composite(
+_plan_once = replayed(_plan)
+
+_VARLEN_ATTENTION = library.define_composite(
     "varlen_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens, Tensor? cu_seqlens_k=None, "
     "bool causal=True, float? scale=None, SymInt[] window_size=[-1, -1], float softcap=0.0, Tensor? sinks=None, "
     "Tensor? parents=None, float dropout_p=0.0, Tensor? alibi_slopes=None) -> (Tensor out, Tensor lse)",

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packattn.core.checks import DTYPES, check_like, is_dtensor
-from packattn.core.operator import autocast
+from packattn.core.operator import autocast, is_autocast_on
 from packattn.core.replay import dense, empty
 from packattn.plan import Plan
 from packattn.plan.verify import with_verified_plan
@@ -92,11 +92,19 @@ def make_arguments(
     dropout_p: float,
     **later: Any,
 ) -> Arguments:
-    """Apply autocast, draw dropout's seed, and fill the record. `later` names any of the fields that have defaults."""
-    query, key, value = autocast(query, key, value)
-    # Drawn outside the op: the compiler would merge two equal calls that each drew their own.
-    seed = torch.randint(2**63 - 1, (), device=query.device) if dropout_p > 0 else None
-    return Arguments(query, key, value, sinks, seed, *plan, scale, softcap, dropout_p, **later)
+    """Fill the record, for `with_autocast_and_seed` to finish. `later` names any of the fields that have defaults."""
+    return Arguments(query, key, value, sinks, None, *plan, scale, softcap, dropout_p, **later)
+
+
+def with_autocast_and_seed(arguments: Arguments) -> Arguments:
+    """Apply autocast and draw dropout's seed. These depend on torch's state, so no replay may include them."""
+    if is_autocast_on(arguments.query):
+        query, key, value = autocast(arguments.query, arguments.key, arguments.value)
+        arguments = arguments._replace(query=query, key=key, value=value)
+    if arguments.dropout_p > 0:
+        # Drawn outside the op: the compiler would merge two equal calls that each drew their own.
+        arguments = arguments._replace(seed=torch.randint(2**63 - 1, (), device=arguments.query.device))
+    return arguments
 
 
 def slopes_by_query(alibi_slopes: Any, query: Tensor, cu_seqlens: Any, tokens: int) -> Tensor:
@@ -149,9 +157,8 @@ def check_options(arguments: Arguments) -> Options:
 
 
 def for_kernels(arguments: Arguments) -> Arguments:
-    """As kernels take them: a verified plan, a seed only under dropout, and sinks and slopes in `lse`'s dtype."""
-    if arguments.seed is not None and not arguments.dropout_p:
-        arguments = arguments._replace(seed=None)
+    """As kernels take them: a verified plan, a scale, a seed only under dropout, and sinks and slopes like `lse`."""
+    arguments = arguments._replace(scale=arguments.score_scale, seed=arguments.seed if arguments.dropout_p else None)
     if arguments.sinks is not None:
         arguments = arguments._replace(sinks=dense(arguments.sinks, lse_dtype(arguments.query)))
     if arguments.alibi_slopes is not None:

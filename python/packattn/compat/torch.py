@@ -21,12 +21,8 @@ def in_forward_mode() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def count_writes(first: Tensor, second: Tensor, third: Tensor) -> int:
-    """A number that changes when any of the tensors is written in place. torch keeps none for inference tensors."""
-    try:
-        return -1 if third.is_inference() else first._version + second._version + third._version
-    except (AttributeError, RuntimeError):
-        return -1
+# The attribute that counts in-place writes to a tensor. Where it is missing, csrc/python/seal.h counts none.
+WRITES = "_version"
 
 
 # Plain calls
@@ -45,14 +41,17 @@ _count_modes = find("torch._C:_len_torch_dispatch_stack", "the eager backward", 
 _keys_of = find("torch._C:_dispatch_keys", "the eager backward", lambda tensor: DispatchKeySet(DispatchKey.Python))
 
 
-def is_plain(keyset: DispatchKeySet) -> bool:
-    """Whether a call has only autograd and a device ahead: no mode, subclass, fake tensor, tracer or transform."""
-    return keyset.raw_repr() | _PLAIN_BITS == _PLAIN_BITS
+def is_plain(keys: int) -> bool:
+    """Whether a call has only autograd and a device ahead: no mode, subclass, fake tensor, tracer or transform.
+
+    `keys` is the `raw_repr()` of its dispatch keys.
+    """
+    return keys | _PLAIN_BITS == _PLAIN_BITS
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
     """As `is_plain`, for code that the dispatcher has not called."""
-    return not torch.compiler.is_compiling() and not _count_modes() and is_plain(_keys_of(tensor))
+    return not torch.compiler.is_compiling() and not _count_modes() and is_plain(_keys_of(tensor).raw_repr())
 
 
 # Autograd inside an op
@@ -67,7 +66,8 @@ _set_forward_mode = find("torch.autograd.forward_ad:_set_fwd_grad_enabled", "tor
 
 def below_autograd(op: Any, keyset: DispatchKeySet) -> Callable[[tuple[Any, ...]], Any]:
     """A function that hands an op's arguments on from its autograd kernel to whatever comes next."""
-    keyset &= _keys_below(DispatchKey.AutogradFunctionality)
+    # The lowest of autograd's keys. A sparse tensor has it, and so does a None that stands for a tensor.
+    keyset &= _keys_below(DispatchKey.AutogradOther)
     grad_enabled = torch.is_grad_enabled()
 
     def run(arguments: tuple[Any, ...]) -> Any:

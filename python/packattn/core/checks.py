@@ -20,7 +20,8 @@ def check_constants(**numbers: Any) -> None:
     for name in numbers:
         number = numbers[name]
         if (
-            type(number) is not float
+            number is not None
+            and type(number) is not float
             and isinstance(number, Tensor)
             and ((number.requires_grad and torch.is_grad_enabled()) or unpack_dual(number).tangent is not None)
         ):

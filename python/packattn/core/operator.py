@@ -20,6 +20,9 @@ from packattn.core.replay import empty, replayed, step
 _TENSORS = {Tensor: "Tensor", Tensor | None: "Tensor?"}
 _SCHEMA_TYPES = _TENSORS | {float: "float", float | None: "float?", int: "int", bool: "bool", str: "str"}
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+# These fields are not an op's own. They hold integers, so autograd is not shown them, and `with_verified_plan` checks
+# their storage.
+_PLAN = ("queries", "keys", "slots")
 
 
 class Operator:
@@ -66,15 +69,30 @@ class Operator:
             lambda *inputs: self._run_backward(inputs),
             lambda *inputs: _without_none(fake_backward(*self.split_backward_inputs(inputs)), inputs[0]),
         )
+        fields = arguments.__annotations__
+        self._own_names = tuple(name for name, kind in fields.items() if kind in _TENSORS and name not in _PLAN)
+        self._pick_own = _picker(list(fields), self._own_names)
         self._apply = self._make_apply(results, differentiable)
         library.implement(name, lambda keyset, *inputs: self.call(keyset, arguments(*inputs)), "Autograd", True)
         library.implement(f"{name}_backward", self._call_backward, "Autograd", True)
 
     def call(self, keyset: DispatchKeySet, arguments: Any) -> Any:
-        """The op's autograd kernel. A composite op whose own call is plain comes here directly, with its `keyset`."""
-        plain = compat.is_plain(keyset)
-        run = self._run if plain else compat.below_autograd(self.op, keyset)
-        return self._apply(run, plain, arguments, *arguments) if _is_tracked(keyset, arguments) else run(arguments)
+        """The op's autograd kernel."""
+        keys = keyset.raw_repr()
+        if compat.is_plain(keys):
+            return self.call_plainly(keys, arguments)
+        run = compat.below_autograd(self.op, keyset)
+        return (
+            self._apply((run, arguments), *self._pick_own(arguments))
+            if _is_tracked(keys, arguments)
+            else run(arguments)
+        )
+
+    def call_plainly(self, keys: int, arguments: Any) -> Any:
+        """The eager path. A composite op whose own call is plain comes here directly, with its dispatch keys."""
+        if _is_tracked(keys, arguments):
+            return self._apply((self._run, arguments), *self._pick_own(arguments))
+        return self._run(arguments)
 
     def split_backward_inputs(self, inputs: Sequence[Any]) -> tuple[Any, Any]:
         """The backward op's inputs, as the records of the arguments and of `upstream`."""
@@ -82,49 +100,52 @@ class Operator:
         return self._arguments(*inputs[count:]), self._upstream(*inputs[:count])
 
     def _checked_forward(self, arguments: Any) -> Any:
-        step(_C.check_storage, arguments._fields, tuple(arguments))
+        step(_C.check_storage, self._own_names, self._pick_own(arguments))
         return self._forward(arguments)
 
     def _checked_backward(self, arguments: Any, upstream: Any) -> Sequence[Tensor | None]:
-        step(_C.check_storage, arguments._fields + upstream._fields, arguments + upstream)
+        step(_C.check_storage, self._own_names + upstream._fields, self._pick_own(arguments) + upstream)
         return self._backward(arguments, upstream)
 
     def _flat_backward(self, inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
         return _without_none(self._checked_backward(*self.split_backward_inputs(inputs)), inputs[0])
 
     def _call_backward(self, keyset: DispatchKeySet, *inputs: Any) -> Any:
-        run = self._run_backward if compat.is_plain(keyset) else compat.below_autograd(self.backward_op, keyset)
-        return _apply_backward(run, *inputs) if _is_tracked(keyset, inputs) else run(inputs)
+        keys = keyset.raw_repr()
+        run = self._run_backward if compat.is_plain(keys) else compat.below_autograd(self.backward_op, keyset)
+        return _apply_backward(run, *inputs) if _is_tracked(keys, inputs) else run(inputs)
 
     def _make_apply(self, results: Sequence[str], differentiable: Sequence[str]) -> Callable[..., Any]:
         """The autograd function's `apply`. Names become positions here, so that a call has only to pick."""
         fields, wanted = self._arguments.__annotations__, self._upstream.__annotations__
         tensors = [name for name, kind in fields.items() if kind in _TENSORS]
-        constants = [name for name in tensors if name not in differentiable]
+        constants = [name for name in self._own_names if name not in differentiable]
         saved = [name for name in wanted if name in results] + tensors
         options = [name for name in fields if name not in tensors]
         grads = [f"grad_{result}" for result in results]
         required = [(grads.index(name), name[5:]) for name in grads if wanted.get(name) is Tensor]
-        inputs = ["run", "plain", "arguments", *fields]
+        inputs = ["call", *self._own_names]
 
         pick_saved, pick_options = _picker([*results, *fields], saved), _picker(list(fields), options)
         pick_constants = _picker(inputs, constants)
-        pick_undifferentiable = _picker(grads, [name for name in grads if name not in wanted])
+        undifferentiable = [index for index, name in enumerate(grads) if name not in wanted]
+        several_results = len(results) > 1
         # Compiled autograd traces the backward, and cannot trace a picker.
         known = grads + saved + options
         to_arguments, to_upstream = ([known.index(name) for name in record] for record in (fields, wanted))
         positions = [inputs.index(name) for name in differentiable]
 
-        def forward(ctx: Any, run: Callable[[Any], Any], plain: bool, arguments: Any, *_: Any) -> Any:
+        def forward(ctx: Any, call: tuple[Callable[[Any], Any], Any], *_: Tensor | None) -> Any:
+            run, arguments = call
             if True in (needed := pick_constants(ctx.needs_input_grad)):
                 raise NotImplementedError(f"packattn: {constants[needed.index(True)]} has no gradient, so detach it")
             returned = run(arguments)
-            outputs = returned if len(results) > 1 else (returned,)
+            outputs = returned if several_results else (returned,)
             ctx.set_materialize_grads(False)
             ctx.save_for_backward(*pick_saved(outputs + arguments))
-            if undifferentiable := pick_undifferentiable(outputs):
-                ctx.mark_non_differentiable(*undifferentiable)
-            ctx.options, ctx.plain = pick_options(arguments), plain
+            if undifferentiable:
+                ctx.mark_non_differentiable(*[outputs[index] for index in undifferentiable])
+            ctx.options, ctx.plain = pick_options(arguments), run is self._run
             return returned
 
         def differentiate(plain: bool, needed: Any, given: Any, kept: Any, options: Any) -> tuple[Tensor | None, ...]:
@@ -161,12 +182,16 @@ class Operator:
         )
 
 
+def is_autocast_on(tensor: Tensor) -> bool:
+    device_type = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+
+
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """The tensors in autocast's dtype, if it is on for the first one's device. As in torch, float64 is left alone."""
-    device_type = "cpu" if tensors[0].is_cpu else "cuda" if tensors[0].is_cuda else tensors[0].device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+    if not is_autocast_on(tensors[0]):
         return tensors
-    dtype = torch.get_autocast_dtype(device_type)
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return [each.to(dtype) if each.is_floating_point() and each.dtype != torch.float64 else each for each in tensors]
 
 
@@ -187,21 +212,21 @@ def _picker(names: Sequence[str], chosen: Sequence[str]) -> Callable[[tuple[Any,
     return itemgetter(*positions) if len(positions) > 1 else lambda items: (items[positions[0]],) if positions else ()
 
 
-def _is_tracked(keyset: DispatchKeySet, inputs: tuple[Any, ...]) -> bool:
+def _is_tracked(keys: int, inputs: tuple[Any, ...]) -> bool:
     """Whether autograd may have to record a call."""
     reverse = torch.is_grad_enabled() and compat.any_requires_grad(*inputs)
-    return (reverse or compat.in_forward_mode()) and keyset.raw_repr() & compat.AUTOGRAD_BITS != 0
+    return (reverse or compat.in_forward_mode()) and keys & compat.AUTOGRAD_BITS != 0
 
 
 def _is_plain_backward(grads: tuple[Tensor | None, ...], saved: tuple[Tensor | None, ...]) -> bool:
     """Whether a plain forward's backward is plain too. The profiler sees only what goes through the dispatcher."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or compat.in_forward_mode() or compat.is_profiling():
-        return False
     for grad in grads:
         if grad is not None and not compat.is_plain_tensor(grad):
             return False
+    if torch.is_grad_enabled() or compat.in_forward_mode() or compat.is_profiling():
+        return False
     # A saved-tensor hook may have handed back a subclass.
-    return {*map(type, saved)} <= _PLAIN_TYPES
+    return _PLAIN_TYPES.issuperset(map(type, saved))
 
 
 def _refuse_forward_mode(ctx: Any, *tangents: Any) -> NoReturn:

@@ -33,10 +33,12 @@ def as_step(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(step, function)
 
 
-def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Tensor:
     """`like.new_empty`, as a step."""
     # torch parses sizes faster as arguments than as a tuple, and faster with no keyword.
-    keywords = {} if dtype in (None, like.dtype) else {"dtype": dtype}
+    keywords: dict[str, Any] = {} if dtype in (None, like.dtype) else {"dtype": dtype}
+    if device is not None and device != like.device:
+        keywords["device"] = device
     return step(Tensor.new_empty, like, *shape, **keywords)
 
 

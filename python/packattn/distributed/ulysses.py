@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from packattn.attention import checks
-from packattn.attention.arguments import make_arguments, slopes_by_query
+from packattn.attention.arguments import make_arguments, slopes_by_query, with_autocast_and_seed
 from packattn.core.checks import check_constants, is_dtensor
 from packattn.plan import Plan, plan_pack
 
@@ -165,6 +165,7 @@ def attend(
             raise TypeError(f"packattn: {name} must be a plain tensor in a split pack. varlen_attention takes DTensors")
     check_constants(scale=scale, softcap=softcap, dropout_p=dropout_p)
     arguments = make_arguments(query, key, value, plan, sinks=sinks, scale=scale, softcap=softcap, dropout_p=dropout_p)
+    arguments = with_autocast_and_seed(arguments)
     checks.check_without_plan(arguments)
     query, key, value, seed = arguments.query, arguments.key, arguments.value, arguments.seed
     deal = Deal.best(group.size(), query.shape[2], key.shape[2])

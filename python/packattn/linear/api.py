@@ -147,9 +147,9 @@ def _cast_gate(gate: Any) -> Any:
     return gate if gate is None or gate.dtype == torch.float32 else autocast(gate)[0]
 
 
-def _plan(keyset: torch.DispatchKeySet, tensor: Tensor, cu_seqlens: Tensor, parents: Tensor | None) -> Paths:
+def _plan(keys: int, tensor: Tensor, cu_seqlens: Tensor, parents: Tensor | None) -> Paths:
     tokens = tensor.shape[0], tensor.shape[0]
-    return plan_paths(plan_pack(cu_seqlens, None, parents, tokens, True, (-1, -1), tensor.device, is_plain(keyset)))
+    return plan_paths(plan_pack(cu_seqlens, None, parents, tokens, True, (-1, -1), tensor.device, is_plain(keys)))
 
 
 def _varlen_conv1d(
@@ -164,8 +164,9 @@ def _varlen_conv1d(
 ) -> Tensor:
     check_dimensions("x", x, "tokens", "channels")
     check_dimensions("weight", weight, "channels", "width")
-    arguments = _convolution(x, weight, _plan(keyset, x, cu_seqlens, parents), bias, activation, dilation)
-    return CONVOLVE.call(keyset, arguments) if is_plain(keyset) else CONVOLVE.op(*arguments)
+    keys = keyset.raw_repr()
+    arguments = _convolution(x, weight, _plan(keys, x, cu_seqlens, parents), bias, activation, dilation)
+    return CONVOLVE.call_plainly(keys, arguments) if is_plain(keys) else CONVOLVE.op(*arguments)
 
 
 def _varlen_linear_attention(
@@ -181,8 +182,9 @@ def _varlen_linear_attention(
 ) -> Tensor:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_dimensions(name, tensor, "tokens", "heads", "head size")
-    arguments = _recurrence(query, key, value, log_decay, _plan(keyset, query, cu_seqlens, parents), beta, scale)
-    return RECUR.call(keyset, arguments) if is_plain(keyset) else RECUR.op(*arguments)
+    keys = keyset.raw_repr()
+    arguments = _recurrence(query, key, value, log_decay, _plan(keys, query, cu_seqlens, parents), beta, scale)
+    return RECUR.call_plainly(keys, arguments) if is_plain(keys) else RECUR.op(*arguments)
 
 
 library.define_composite(

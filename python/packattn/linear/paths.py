@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packattn.compat.torch import assert_async, count_writes
+from packattn import _C
+from packattn.compat.torch import WRITES, assert_async
 from packattn.core import library
 from packattn.plan import HEADER_ROWS, SLOT_TOKENS, Plan
 from packattn.plan.checks import check_plan
@@ -93,13 +94,13 @@ def with_verified_paths(record: Record) -> Record:
 
 
 def _seal(table: Tensor, name: str, keys: Tensor) -> Tensor:
-    table.packattn_seal = keys, name, count_writes(keys, table, table)  # type: ignore[attr-defined]
+    table.packattn_seal = keys, name, _C.fingerprint(WRITES, table, keys)  # type: ignore[attr-defined]
     return table
 
 
 def _is_sealed(table: Tensor | None, name: str, keys: Tensor) -> bool:
     its_keys, *rest = getattr(table, "packattn_seal", [None])
-    return table is not None and its_keys is keys and rest == [name, count_writes(keys, table, table)]
+    return table is not None and its_keys is keys and rest == [name, _C.fingerprint(WRITES, table, keys)]
 
 
 def most_forks(chunks: Tensor | None, tokens: int) -> int:

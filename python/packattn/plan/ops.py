@@ -9,7 +9,7 @@ from torch import Tensor
 from packattn import _C
 from packattn.core import library
 from packattn.core.checks import is_dtensor
-from packattn.core.replay import replayed, step
+from packattn.core.replay import replayed
 from packattn.plan import checks, intervals, offsets, trees
 from packattn.plan.format import Plan, empty_intervals_plan, empty_plan
 from packattn.plan.verify import seal
@@ -68,7 +68,9 @@ def _whole(indices: Any) -> Any:
 
 @replayed
 def _plan(*arguments: Any) -> Parts:
-    return step(seal, *offsets.plan_offsets(*arguments), "")
+    parts = offsets.plan_offsets(*arguments)
+    seal(*parts, "", is_new=True)
+    return parts
 
 
 def _plan_fake(
@@ -86,7 +88,9 @@ def _plan_fake(
 
 @replayed
 def _plan_tree(*arguments: Any) -> Parts:
-    return step(seal, *trees.plan_tree(*arguments), "branches")
+    parts = trees.plan_tree(*arguments)
+    seal(*parts, "branches", is_new=True)
+    return parts
 
 
 def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Parts:
@@ -97,7 +101,9 @@ def _plan_tree_fake(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: in
 def _plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Parts:
     checks.check_intervals(first, last, until, key_tokens)
     _C.check_storage(("first", "last", "until"), (first, last, until))
-    return seal(*intervals.plan_intervals(first, last, until, key_tokens), "" if until is None else "holes")
+    parts = intervals.plan_intervals(first, last, until, key_tokens)
+    seal(*parts, "" if until is None else "holes")
+    return parts
 
 
 def _plan_intervals_fake(first: Tensor, last: Tensor, until: Tensor | None, key_tokens: int) -> Parts:
