@@ -106,7 +106,7 @@ def _careful_exponents(
     corrections = gl.zeros_like(lse)
     if large:
         normalisers = call.backward.normalisers + row_offsets(queries, call.query_tokens, V)
-        _, corrections = load_normalisers(normalisers, queries.real)
+        lse, corrections = load_normalisers(normalisers, queries.real)
     alibi = load_alibi(inputs, call.query_tokens, item.slot, queries, V)
     exponents: gl.tuple = ()
     slopes: gl.tuple = ()
