@@ -90,7 +90,7 @@ class Launcher {
   }
 
   void add(PyObject* value, Call& call) {
-    if (PyLong_CheckExact(value)) {
+    if (PyLong_Check(value) && !PyBool_Check(value)) {
       const int64_t number = integer(value);
       call.key.add('i' | (number == 1) << 8 | (number % 16 == 0) << 9 | (number == int32_t(number)) << 10);
       call.leaves.push_back({number});

@@ -108,9 +108,12 @@ def _describe(compiled: Any) -> Compiled | None:
     needs_scratch = metadata.global_scratch_size or metadata.profile_scratch_size or metadata.instrumentation_mode
     if needs_scratch or metadata.num_ctas > 1 or metadata.launch_cooperative_grid or metadata.launch_pdl:
         return None
+    kinds = list(_flatten(compiled.src.signature.values()))
+    if {"fp16", "bf16", "fp64"} & set(kinds):  # The compiled module passes every float as float32.
+        return None
     maps = [
         MapFormat(TMA_DTYPE_DEVICE_TO_HOST[each["elem_type"]], each["swizzle"], list(each["block_size"]))
         for each in metadata.tensordesc_meta or ()
     ]
-    passed = [kind != "constexpr" for kind in _flatten(compiled.src.signature.values())]
+    passed = [kind != "constexpr" for kind in kinds]
     return Compiled(compiled.function, 32 * metadata.num_warps, metadata.shared, passed, maps, compiled)
