@@ -6,7 +6,7 @@
 namespace packattn::cuda {
 
 struct Launch {
-  int device;
+  int device;  // the thread must have a context on it
   void* stream;
   bool branches;     // the irregular documents are trees; otherwise they are skipped
   int32_t* tickets;  // one word of scratch, which the launch clears

@@ -307,7 +307,6 @@ __global__ __launch_bounds__(C::kThreads,
 }  // namespace
 
 void forward_sm80(const Attention& attention, const Launch& launch) {
-  ensure_context(launch.device);
   dispatch(attention, launch, [&]<class B>() {
     using C = Config<B>;
     constexpr int kFootprint = sizeof(Shared<C>) + kReservedSharedBytes;

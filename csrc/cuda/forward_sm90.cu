@@ -390,7 +390,6 @@ __global__ __launch_bounds__(C::kThreads, 1) void forward_kernel(const __grid_co
 }  // namespace
 
 void forward_sm90(const Attention& attention, const Launch& launch) {
-  ensure_context(launch.device);
   dispatch(attention, launch, [&]<class B>() {
     using C = Config<B>;
     static_assert(sizeof(Shared<C>) <= 227 << 10, "an H100 has no more");

@@ -24,17 +24,6 @@ Function driver_function(const char* name) {
   return reinterpret_cast<Function>(function);
 }
 
-// Gives a fresh thread the device's primary context. A context that the caller has made current on this device, such
-// as a green one, must stay: the stream belongs to it, and cudaSetDevice would replace it.
-inline void ensure_context(int device) {
-  static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
-  CUcontext context = nullptr;
-  int current_device;
-  get_context(&context);
-  check(cudaGetDevice(&current_device));
-  if (!context || current_device != device) check(cudaSetDevice(device));
-}
-
 // The shared memory that the driver keeps for itself in each block.
 constexpr int kReservedSharedBytes = 1 << 10;
 
