@@ -72,7 +72,7 @@ step_model() { limited "$python" bench/run.py --model --device cuda --workload s
 step_other-tests() { run_tests tests/linear tests/hf; }
 step_cpu() { run_bench --device cpu --peers sdpa-loop sdpa-padded sdpa-mask; }
 step_linear() { run_bench --linear --rounds 3 --timeout 180; }
-step_host() { limited "$python" bench/host.py; }
+step_host() { limited "$python" bench/host.py --out "$stem.md"; }
 step_variants() {
   run_bench --variants small-pack small-heads equal-heads non-causal window large-pack --peers "${quick_peers[@]}" --rounds 3
 }
