@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.util
 import io
+import os
 import re
 import runpy
 import shlex
@@ -135,3 +136,5 @@ def test_links_lead_to_files_and_headings(page):
 
 if __name__ == "__main__":  # a rank under torchrun
     run_snippets(*sys.argv[1:])
+    # DDP keeps gloo's threads alive, and one that drops its last tensor as Python shuts down aborts the process.
+    os._exit(0)
