@@ -72,7 +72,8 @@ def test_a_replayed_function_may_call_another_directly_or_as_a_step():
 def test_no_tensor_outlives_its_call(device):
     forget()
     case = build("plain", device, [5, 70])
-    held = [weakref.ref(tensor) for tensor in (*case.run()[:5], case.cu_seqlens, case.grad_out)]
+    with torch.autograd.set_multithreading_enabled(False):  # its thread holds the gradients for a moment longer
+        held = [weakref.ref(tensor) for tensor in (*case.run()[:5], case.cu_seqlens, case.grad_out)]
     del case
     gc.collect()
     assert not any(each() is not None for each in held)
