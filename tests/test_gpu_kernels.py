@@ -28,6 +28,7 @@ def test_the_portable_kernels_and_the_planner_in_the_interpreter():
     run_script("without_gpu.py", "interpret", TRITON_INTERPRET="1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles(architecture):
     run_script("without_gpu.py", architecture)

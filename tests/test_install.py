@@ -186,7 +186,7 @@ def test_the_cuda_forward_runs_on_this_card(config):
     case = build(config, "cuda", [1, 0, 37, 150])
     architecture = machine.architecture(case.query.device)
     kernel = "CUDA wgmma" if architecture == 90 else "CUDA mma.sync" if architecture >= 80 else "portable Triton"
-    assert f"forward: {kernel}" in describe(case.query, case.value)
+    assert describe(case.query, case.value).removeprefix("forward: ").startswith(kernel)
     assert_accurate(case, Result(*case.forward()))
 
 
