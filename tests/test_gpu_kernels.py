@@ -73,6 +73,15 @@ def test_dropout_at_other_widths_of_keys_and_values(sizes):
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.every_arch
+@pytest.mark.parametrize("sizes", [(40, 72), (96, 64), (128, 32), (64, 192), (256, 128), (8, 512), (384, 256)], ids=str)
+def test_keys_and_values_with_different_numbers_of_panels(sizes):
+    """ALiBi takes the `mma.sync` backward on Hopper too."""
+    assert_accurate(build("alibi", "cuda", [40, 200], head_size=sizes[0], value_size=sizes[1]))
+
+
+@pytest.mark.cuda
 @each_config(["size128", "fp16"], every_arch=["size128"])
 @pytest.mark.parametrize("gain", [3, 30])
 def test_a_late_key_that_outgrows_the_running_maximum(config, gain):

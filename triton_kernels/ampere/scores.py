@@ -55,7 +55,7 @@ def weigh(
     inputs, first_row = call.inputs, walk.begin + step * C.rows
     large = gl.max((gl.abs(record_word(records, LSE, C.lane_layout, C)) > LARGEST_SCALED_LSE).to(gl.int32), 0) > 0
     products, lse = (
-        _by_keys(query, buffers.key[FIRST : FIRST + HALVES], C),
+        _by_keys(query, buffers.key, FIRST, HALVES, C),
         record_word(records, LSE, C.score_layout, C),
     )
     if ALWAYS_AT_EDGE or V.softcap or V.alibi:
@@ -65,7 +65,7 @@ def weigh(
     else:
         exponents = [gl.fma(each, inputs.scale * LOG2E, (lse * -LOG2E)[:, None]) for each in products]
 
-    grad_weights = _by_keys(grad_out, buffers.value[FIRST : FIRST + HALVES], C)
+    grad_weights = _by_keys(grad_out, buffers.value, FIRST, HALVES, C)
     queries, delta = (
         queries_of(call, item, first_row, C.score_layout, C),
         record_word(records, DELTA, C.score_layout, C),
@@ -81,9 +81,11 @@ def weigh(
 
 
 @gluon.jit
-def _by_keys(tile: gl.tuple, halves: gl.tuple, C: gl.constexpr) -> gl.tuple:
+def _by_keys(tile: gl.tuple, both: gl.tuple, FIRST: gl.constexpr, HALVES: gl.constexpr, C: gl.constexpr) -> gl.tuple:
     """A tile of rows times the transposes of some halves of the keys or the values."""
-    totals = zeros(1, len(halves), C.rows, C.half, C.score_layout)
+    # Sliced here: Triton tells a function's forms apart by their flattened arguments, and the slices can flatten alike.
+    halves = both[FIRST : FIRST + HALVES]
+    totals = zeros(1, HALVES, C.rows, C.half, C.score_layout)
     for panel in gl.static_range(len(tile)):
         totals = multiply((tile[panel],), transposed([half[panel] for half in halves]), totals)
     return totals[0]
