@@ -25,7 +25,7 @@ import packattn
 import report
 import trainers
 from measure import describe
-from packattn.hf.log_probs import pick_log_probs
+from packattn.prefixes.log_probs import pick_log_probs
 from ratios import OURS
 from timing import peak_memory, wall_time
 from workloads import LAYERS, SMOLLM2, WORKLOADS, draw_lengths

@@ -38,12 +38,26 @@ def offsets_to_position_ids(cu_seqlens: Tensor, tokens: int) -> Tensor:
 
 
 def position_ids_to_offsets(position_ids: Tensor, max_documents: int | None = None) -> Tensor:
-    """Offsets for `[T]` or `[B, T]` positions. A document starts with each row, and wherever they do not rise by one.
+    """Offsets for `[T]` or `[B, T]` positions. A document starts with each row, and wherever they `restart`.
 
     The result is `[max_documents + 1]` int32, filled out with empty documents. The default has room for one a token.
     """
     _check("position_ids", position_ids, (1, 2))
-    return _offsets(position_ids != position_ids.roll(1, -1).add_(1), position_ids.numel(), max_documents)
+    starts = restart(position_ids, position_ids.roll(1, -1), guess_first_position(position_ids))
+    return _offsets(starts, position_ids.numel(), max_documents)
+
+
+def restart(positions: Tensor, previous: Tensor, first: Tensor | int) -> Tensor:
+    """Where positions fall, or repeat that of a text's `first` token. A skip or another repeat starts no document."""
+    return (positions < previous) | ((positions == previous) & (positions <= first))
+
+
+def guess_first_position(positions: Tensor) -> Tensor | int:
+    """With no model to ask: texts start at 0, or at up to 2 in RoBERTa and its relatives."""
+    if positions.numel() == 0:
+        return 0
+    lowest = positions.min()
+    return lowest.clamp(min=0) * (lowest <= 2)
 
 
 def segment_ids_to_offsets(segment_ids: Tensor, max_documents: int | None = None) -> Tensor:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from transformers.models.auto import modeling_auto
 
 import packattn
-from packattn.hf.traits import first_position
+from packattn.hf.models.profile import profile_of
 
 CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MASKED = sorted(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys() - CAUSAL)
@@ -179,7 +179,7 @@ def judge_packattn(model_type, auto):
         return attempt(model, tiny.without(batch, "labels", *left_out) | inputs, 0, expected)
 
     # The collator's default output decides. Other ways to mark the documents may be refused, but not be wrong.
-    start = first_position(eager)
+    start = profile_of(eager).first_position
     default = run_packed(*tiny.OFFSETS, start=start)
     others = [run_packed(), run_packed("position_ids"), run_packed(*tiny.OFFSETS, use_cache=False)]
     segments = tiny.pack(documents, return_seq_idx=True)["seq_idx"] + 1

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import packattn
 from packattn import pack_prefixes
-from packattn.hf import log_probs
+from packattn.prefixes import log_probs
 
 SEQUENCES = [[5, 6, 7], [9], [5, 6, 8, 9], [5, 6, 7], [5]]
 

@@ -134,7 +134,7 @@ def test_a_sample_of_the_sweep(name):
 
 def test_the_sweep_tells_its_outcomes_apart(monkeypatch):
     assert [sweep.judge(name)[:3] for name in ("opt", "jamba")] == [("exact",) * 3, ("refused", "exact", "refused")]
-    monkeypatch.setattr("packattn.hf.limits.why_layers_mix", lambda *_: None)
+    monkeypatch.setattr("packattn.hf.models.families.why_layers_mix", lambda *_: None)
     assert sweep.judge("jamba")[:3] == ("wrong", "exact", "wrong")
 
 

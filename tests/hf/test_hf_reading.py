@@ -125,7 +125,7 @@ def test_omni_thinkers_get_right_positions(name, mode):
     model, seen = copy.deepcopy(eager), []
     model.set_attn_implementation("packattn")
     model.set_experts_implementation("batched_mm" if "moe" in name else "eager")
-    model.model.rotary_emb.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
+    model.get_decoder().rotary_emb.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
     expected = torch.cat([alone(eager, [ids], attention_mask=torch.ones_like(ids)[None]) for ids in DOCUMENTS])
     run = torch.compile(model, backend="eager") if mode.compiled else model
     assert_exact(run(input_ids=IDS, attention_mask=SEGMENTS).logits[0], expected)

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -99,10 +100,63 @@ def applier(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
     return apply_in_kernel
 
 
-def pre_hook_keywords(module: torch.nn.Module) -> list[str]:
-    """The keywords that have been bound into a module's forward pre-hooks, which is how PEFT passes them."""
-    hooks = getattr(module, "_forward_pre_hooks", None)
-    return [name for hook in hooks.values() for name in getattr(hook, "keywords", ())] if hooks else []
+# Tracing
+
+
+def is_abstract(tensor: Tensor) -> bool:
+    """Whether no code may go by this tensor's values: it has none, or a graph is being recorded for other values."""
+    if torch.compiler.is_compiling() or tensor.is_meta or _is_fake(tensor) or _has_proxies():
+        return True
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def is_exported_or_transformed(tensor: Tensor) -> bool:
+    """Whether anything but `torch.compile` or a CUDA graph is tracing this tensor, or differentiating it forwards."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    is_recorded = tensor.is_meta or _is_fake(tensor) or _has_proxies()
+    return is_recorded or _is_jit_tracing() or _is_transforming() or in_forward_mode()
+
+
+def _has_proxies() -> bool:
+    """Whether `make_fx` is recording. Its module takes long to import, and is loaded if so."""
+    module = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return module is not None and module.get_proxy_mode() is not None
+
+
+_is_fake = find("torch._subclasses.fake_tensor:is_fake", "running on fake tensors", lambda tensor: False)
+_is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # torch 2.16 has no such tracer.
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Call this as the backward that is running ends. What it raises, `backward` raises."""
+    find("torch.autograd:Variable._execution_engine.queue_callback", "the check of dropped padding")(callback)
+
+
+# Modules
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_hooks_of = operator.itemgetter(*_HOOKS)
+
+
+def module_hooks(attributes: dict[str, Any]) -> list[Any]:
+    """Every forward and backward hook of a module, from its `vars`."""
+    tables = _hooks_of(attributes)
+    return [hook for table in tables for hook in table.values()] if any(tables) else []
+
+
+def output_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that see a module's output, or its gradient."""
+    return [hook for name in _HOOKS[1:] for hook in vars(module)[name].values()]
+
+
+def global_hooks() -> list[Any]:
+    return [hook for name in _HOOKS for hook in getattr(torch.nn.modules.module, f"_global{name}").values()]
+
+
+def child_modules(attributes: dict[str, Any]) -> Iterable[Any]:
+    """From a module's `vars`, several times faster than `children`. Some may be None."""
+    return attributes["_modules"].values()
 
 
 # Dynamo

@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
 import transformers
 
@@ -32,7 +32,7 @@ def probe() -> None:
 def refuse_backends(names: Collection[str], cause: Exception) -> None:
     """Register backends that say what is missing: when they are chosen if that can be seen, and else when they run."""
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise ImportError(
             f"packattn: its backend cannot work with transformers {transformers.__version__}: {cause}. "
             "Upgrade packattn, or install a release of transformers that docs/install.md lists"
@@ -42,7 +42,7 @@ def refuse_backends(names: Collection[str], cause: Exception) -> None:
         transformers.AttentionInterface.register(name, refuse)
         transformers.AttentionMaskInterface.register(name, refuse)
     if hasattr(transformers.PreTrainedModel, "get_correct_attn_implementation"):
-        watch_selection(lambda model, name: refuse() if name in names else None)
+        watch_selection(lambda model, name: refuse() if name in names else name)
 
 
 def backend(config: Any) -> str | None:
@@ -55,6 +55,25 @@ def calls_a_backend(cls: Any) -> bool:
     return cls._can_set_attn_implementation()
 
 
+def default_backend(model: Any) -> str:
+    """The backend that a model gets if it chooses none."""
+    return "sdpa" if getattr(model, "_supports_sdpa", False) else "eager"
+
+
+def has_hub_kernel(attributes: dict[str, Any]) -> bool:
+    """Whether the `forward` among a module's `vars` is the one that the `kernels` package has put there."""
+    name = getattr(attributes.get("_kernel_repo"), "layer_name", None)
+    forward = attributes.get("_old_forward", attributes.get("forward"))
+    return name is not None and getattr(forward, "__qualname__", "").endswith((f"{name}.forward", "Func.forward"))
+
+
+def accelerate_hooks(attributes: dict[str, Any]) -> list[Any]:
+    """accelerate replaces a module's `forward` by one that calls these: its hooks, and the `forward` that it found."""
+    if (hook := attributes.get("_hf_hook")) is None:
+        return []
+    return [*getattr(hook, "hooks", [hook]), attributes["_old_forward"]]
+
+
 def restore_on_stop(manager: Any, backends: dict[str, str | None]) -> None:
     """Make a manager of continuous batching give its model these backends, by sub-configuration, when it stops."""
     if not hasattr(manager, "_original_attn_impl"):
@@ -65,16 +84,17 @@ def restore_on_stop(manager: Any, backends: dict[str, str | None]) -> None:
     manager._original_attn_impl = backends
 
 
-def watch_selection(selected: Callable[[Any, str], None]) -> None:
-    """Call `selected(model, backend)` as each model is built, and from `set_attn_implementation`."""
+def watch_selection(selected: Callable[[Any, str], str]) -> None:
+    """Call `selected(model, backend)` as each model is built, and from `set_attn_implementation`.
+
+    It returns the backend that the model gets.
+    """
     cls: Any = transformers.PreTrainedModel
     select = cls.get_correct_attn_implementation
 
     @functools.wraps(select)
     def select_and_tell(model: Any, /, *args: Any, **kwargs: Any) -> str:
-        name = select(model, *args, **kwargs)
-        selected(model, name)
-        return name
+        return selected(model, select(model, *args, **kwargs))
 
     cls.get_correct_attn_implementation = select_and_tell
 

@@ -1,14 +1,14 @@
 """The transformers backend, `attn_implementation="packattn"`, and helpers for packed batches.
 
-`selection` wraps the `forward` of each model that chooses packattn, and of no other. A forward pass then takes 4 steps:
+`patch` wraps the `forward` of each model that chooses packattn, and of no other. `forward.py` then leads each call:
 
-1. `batch` reads the inputs into one record: which tokens are real, and where documents start.
-2. `call` refuses what the model would get wrong (`limits`), and gives it a 0/1 mask, right positions and right labels.
-3. `mask` turns the record and transformers' own mask into a plan, once for each layer type.
-4. `attention` runs every layer on that plan.
+1. `models` gives the model's profile.
+2. `batch` reads the inputs into one record, refuses what the model would get wrong, and completes the inputs.
+3. Under `attn_implementation="packattn_auto"`, `auto` packs a padded batch, or leaves it to the default backend.
+4. `masks` turns the record and transformers' own mask into a plan, once for each layer type.
+5. `attention` runs every layer on that plan.
 
-`prefixes` packs sequences as a tree, and `split` gives a rank its run of a batch's tokens. Both take the same steps.
-Under `attn_implementation="packattn_auto"`, `auto` packs a padded batch between the second step and the third.
+`tools` holds what users call. tests/hf/test_hf_imports.py has the order in which these may import each other.
 """
 
 import warnings
@@ -22,26 +22,21 @@ def register() -> None:
     """Add the backend to transformers, if that is installed. If it cannot work there, choosing it says why."""
     try:
         import transformers
-    except ModuleNotFoundError:
-        return
-    from packaging.version import Version
+        from packaging.version import Version
 
-    if Version(transformers.__version__) < Version(OLDEST_TRANSFORMERS):
-        warnings.warn(
-            f'attn_implementation="packattn" needs transformers {OLDEST_TRANSFORMERS} or later, '
-            f"found {transformers.__version__}",
-            stacklevel=2,
-        )
+        if Version(transformers.__version__) < Version(OLDEST_TRANSFORMERS):
+            raise ImportError(f"it needs transformers {OLDEST_TRANSFORMERS} or later, found {transformers.__version__}")
+        import transformers.modeling_utils
+    except Exception as error:  # A release that does not suit its dependencies may raise anything.
+        if not (isinstance(error, ModuleNotFoundError) and error.name == "transformers"):
+            warnings.warn(f'attn_implementation="packattn" is not available: {error}', stacklevel=2)
         return
     from packattn.compat import transformers as compat
 
     try:
         compat.probe()
-        from packattn.hf import attention, call, selection
+        from packattn.hf.patch import selection
     except (ImportError, AttributeError) as error:
         compat.refuse_backends(NAMES, error)
         return
-    for name in NAMES:
-        transformers.AttentionInterface.register(name, attention.attention_forward)
-        transformers.AttentionMaskInterface.register(name, call.create_mask)
     selection.install()

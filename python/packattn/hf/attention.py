@@ -8,31 +8,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from packattn.api import attend, varlen_attention
-from packattn.hf import limits, split_attention
-from packattn.hf.batch import MARKS, Batch, read_batch
-from packattn.hf.documents import refuse, restrict
-from packattn.hf.mask import PackattnMask, read_mask
-from packattn.hf.traits import has_cross_attention
-
-# The keyword that names the tensors of the caller's own, and travels down with them.
-IGNORED = "packattn_ignored"
-# Inputs that models hand down to every layer, and that mean nothing to attention.
-PASSING_THROUGH = (
-    *MARKS,
-    "cache_position",
-    "encoder_attention_mask",
-    "encoder_hidden_states",
-    "image_grid_thw",
-    "labels",
-    "logits_to_keep",
-    "max_length_k",
-    "max_length_q",
-    "mm_token_type_ids",
-    "num_items_in_batch",
-    "shift_labels",
-    "token_type_ids",
-    "video_grid_thw",
-)
+from packattn.hf.batch import refusals
+from packattn.hf.batch.documents import restrict
+from packattn.hf.batch.marks import IGNORED, PASSING_THROUGH, Batch, read_batch
+from packattn.hf.masks import split
+from packattn.hf.masks.planned import PackattnMask
+from packattn.hf.masks.reading import read_mask
+from packattn.hf.models.families import has_cross_attention, why_layers_mix
+from packattn.hf.reason import refuse
 
 
 def attention_forward(
@@ -52,9 +35,9 @@ def attention_forward(
     """Attend over `[B, H, T, D]` tensors, and return `[B, Tq, H, Dv]` with no weights."""
     _check_keywords(module, output_attentions, keywords)
     mask, softcap = attention_mask, softcap or 0.0
-    if isinstance(mask, PackattnMask) and mask.layout.group is not None:
+    if isinstance(mask, PackattnMask) and mask.geometry.group is not None:
         options = scaling, softcap, s_aux, dropout
-        return split_attention.attend(module, query, key, value, mask, position_bias, *options), None
+        return split.attend(module, query, key, value, mask, position_bias, *options), None
     if mask is None:
         is_causal = keywords.get("is_causal")
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -66,7 +49,7 @@ def attention_forward(
         mask = _implied_mask(query, key, causal, window).planned(batch)
     elif isinstance(mask, Tensor) and mask.dim() == 4 and _is_self_attention(module, query, key):
         mask = _read_keywords(module, query, keywords | {"attention_mask": mask}).mask
-    elif isinstance(mask, PackattnMask) and mask.plan is None and not mask.layout.cross:
+    elif isinstance(mask, PackattnMask) and mask.plan is None and not mask.geometry.cross:
         raise ValueError(
             f"packattn: {type(module).__name__} was given a mask that was made out of packattn's sight, so it is not "
             "told where documents start. Call the model itself, after choosing packattn with attn_implementation or "
@@ -110,7 +93,7 @@ def _check_keywords(module: torch.nn.Module, output_attentions: bool | None, key
 
 def _check_unread_marks(module: Any, query: Tensor, mask: PackattnMask, keywords: dict[str, Any]) -> None:
     marks = {name: keywords[name] for name in mask.unread if keywords.get(name) is not None}
-    if len(marks) == 0 or mask.layout.cross:
+    if len(marks) == 0 or mask.geometry.cross:
         return
     batch = read_batch(marks, (query.shape[0], query.shape[2]), query.device)
     if batch.starts is not None:
@@ -154,17 +137,21 @@ def _is_self_attention(module: Any, query: Tensor, key: Tensor) -> bool:
     return getattr(module, "is_causal", False) or not (in_decoder or "Cross" in type(module).__name__)
 
 
-def _read_keywords(module: Any, query: Tensor, keywords: dict[str, Any]) -> Batch:
+def read_marks(module: Any, query: Tensor, keywords: dict[str, Any]) -> Batch:
     """A layer that has no plan from its model reads the marks that it is given."""
     config = getattr(module, "config", None)
     if config is not None and not hasattr(config, "vocab_size"):
         # In a vision tower, positions are places in a picture.
         keywords = keywords | {"position_ids": None}
-    batch = read_batch(keywords, (query.shape[0], query.shape[2]), query.device)
+    return read_batch(keywords, (query.shape[0], query.shape[2]), query.device)
+
+
+def _read_keywords(module: Any, query: Tensor, keywords: dict[str, Any]) -> Batch:
+    batch, config = read_marks(module, query, keywords), getattr(module, "config", None)
     if batch.starts is not None and config is not None and not batch.is_dense():
-        if reason := limits.why_layers_mix(config):
-            refuse(batch.starts, f"{reason}. {limits.UNPACK}", wait=True)
-        limits.check_rope(config, batch, wait=True)
+        if reason := why_layers_mix(config):
+            refuse(batch.starts, reason.text())
+        refusals.make(refusals.of_rope(config, batch.starts, batch.positions))
     return batch
 
 
@@ -175,7 +162,7 @@ def _restart_temperature(module: Any, query: Tensor, mask: PackattnMask) -> Tens
         return torch.log1p(torch.floor((index + 1.0) / module.floor_scale)) * module.attn_scale + 1.0
 
     own, begin = mask.spans.own, mask.spans.begin
-    correction = temperature((own - begin).clamp(min=0)) / temperature(own + mask.layout.key_offset)
+    correction = temperature((own - begin).clamp(min=0)) / temperature(own + mask.geometry.key_offset)
     return (query * correction[:, None, :, None]).to(query.dtype)
 
 

@@ -1,6 +1,7 @@
-"""`attn_implementation="packattn_auto"`: the backbone packs a padded batch itself, and returns `[B, T, ...]` results.
+"""`attn_implementation="packattn_auto"`: a script gets what the model's default backend would have given it.
 
-`limits` says whether a call can be packed, and whether its prefixes can be shared. `tokens` finds the tokens to
-compute, `layout` places them in one row, and `row` makes the backbone's inputs for it. `backbone` runs the model, and
-`outputs` puts the results back. `savings` keeps the count.
+A token is dropped or shared only on evidence that nothing can tell. `decide` says whether a call may leave the default
+backend (`default`), and whether its prefixes may be shared. `evidence` says whether its padding is read, and `tokens`
+finds the tokens to compute. `placement` puts them in one row, `pack` makes the backbone's inputs for it, and `unpack`
+and `head` put the results back. `savings` keeps the count.
 """

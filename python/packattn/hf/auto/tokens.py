@@ -1,89 +1,94 @@
 """Finds the tokens that a padded batch needs computed, and which of them are the same input."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from packattn.hf.auto import limits
-from packattn.hf.batch import Batch
-from packattn.hf.call import Call
-from packattn.hf.documents import IGNORED_LABEL, at, document_begins, document_ends, earliest, latest, token_index
-from packattn.hf.traits import default_positions, shifts_labels
+from packattn.hf.batch.call import Call
+from packattn.hf.batch.documents import IGNORED_LABEL, at, document_begins, document_ends, earliest, latest, token_index
+from packattn.hf.batch.inputs import are_of_tokens, default_positions
+from packattn.hf.batch.marks import Batch
+from packattn.hf.models import families
 
 # Values of `inputs_embeds` that are widened at a time, to be hashed.
 CHUNK = 2**24
 
 
-def to_compute(call: Call, real: Tensor, causal: bool) -> tuple[Tensor, Tensor | None]:
-    """The tokens whose results are needed, and those among them that only the backbone's pooler reads."""
-    assert call.batch is not None
-    kept, for_pooler = _read_by_heads(call, real, causal), None
-    if getattr(call.model, "pooler", None) is not None and not causal:
-        for_pooler = ~kept & (token_index(kept) == 0)
-        kept = kept | for_pooler
-    return _within_windows(kept, call.batch, limits.window(call.model.config)), for_pooler
+class Kinds(NamedTuple):
+    """Each is `[B, T]`."""
+
+    real: Tensor
+    starts: Tensor
+    blind: Tensor
+    """The masked tokens with no key to see, such as a causal model's left padding. SDPA gives them zero attention."""
+    inner: Tensor
+    """The real tokens, and the holes between those of one document."""
+    attending: Tensor
+    """All but the padding of a packed row."""
 
 
-def _read_by_heads(call: Call, real: Tensor, causal: bool) -> Tensor:
-    """The real tokens, and the masked ones whose results a head of the model is known to read."""
-    batch, needed = call.batch, real
-    assert batch is not None
-    # Where a token has no key to see, eager attention's result means nothing.
-    has_key = real.cumsum(1) > 0 if causal else real.any(1, keepdim=True)
-    for each in call.chain():
-        model, inputs = each.model, each.inputs
-        for name in ("shift_labels", "labels"):
-            labels = inputs.get(name)
-            if isinstance(labels, Tensor) and labels.shape == real.shape and not each.traits.one_result_a_row:
-                labelled = labels.to(real.device) != IGNORED_LABEL
-                shifts = name == "labels" and each.traits.predicts_next_token and shifts_labels(model.config)
-                needed = needed | (pad(labelled, (-1, 1)) if shifts else labelled)
-                break
-        if each.traits.one_result_a_row:
-            needed = needed | _read_for_a_row(model, inputs.get("input_ids"), real, causal)
-    needed = needed & has_key
-    return needed if batch.attending is None else needed & batch.attending
+def kinds_of(batch: Batch, causal: bool, device: torch.device) -> Kinds:
+    ones = torch.ones(batch.shape, dtype=torch.bool, device=device)
+    real, attending = (ones if flags is None else flags for flags in (batch.real, batch.attending))
+    starts = ~ones if batch.starts is None else batch.starts
+    follows, precedes = latest(real) >= document_begins(starts), earliest(real) < document_ends(starts)
+    has_key = (follows if causal else follows | precedes) & (real | attending)
+    return Kinds(real, starts, ~has_key, follows & precedes & has_key, attending | real)
 
 
-def _read_for_a_row(model: Any, ids: Tensor | None, real: Tensor, causal: bool) -> Tensor:
-    index = token_index(real)
-    if any(base.__name__.endswith("ForQuestionAnswering") for base in type(model).__mro__):
-        return torch.ones_like(real)
-    if not causal:
-        return (index == 0).expand_as(real)
+def read_by_head(call: Call, batch: Batch, causal: bool) -> Tensor | None:
+    """The tokens whose results the loss or the result of a known head depends on. None if the caller gets them all."""
+    profile, inputs = call.profile, call.inputs
+    if profile.one_result_a_row:
+        return _read_for_a_row(call.model, inputs.get("input_ids"), batch, causal)
+    for name in ("shift_labels", "labels"):
+        if are_of_tokens(labels := inputs.get(name), batch):
+            labelled = labels != IGNORED_LABEL
+            return pad(labelled, (-1, 1)) if name == "labels" and profile.shifts_labels else labelled
+    return None
+
+
+def _read_for_a_row(model: Any, ids: Tensor | None, batch: Batch, causal: bool) -> Tensor:
+    assert batch.real is not None
+    index, names = token_index(batch.real), [base.__name__ for base in type(model).__mro__]
+    if any(name.endswith("ForQuestionAnswering") for name in names):
+        return torch.ones_like(batch.real)
+    # An encoder's head takes the first token, or a mean under the mask.
+    first = (index == 0).expand(batch.shape)
+    if not causal and not hasattr(model, "score"):
+        return first
     # A decoder's head looks for the last token that is not the configuration's padding, whatever the mask says.
     padding = model.config.get_text_config().pad_token_id
-    if ids is None or padding is None or ids.shape != real.shape:
-        return (index == real.shape[1] - 1).expand_as(real)
-    return index == latest(ids.to(real.device) != padding)[:, -1:]
+    if ids is None or padding is None or ids.shape != batch.shape:
+        return first | (index == batch.shape[1] - 1)
+    return first | (index == latest(ids.to(index.device) != padding)[:, -1:])
 
 
-def _within_windows(needed: Tensor, batch: Batch, window: int | None) -> Tensor:
-    """Keep the holes of a document that is longer than a window, which counts them."""
-    if window is None or window >= batch.shape[1]:
+def with_gaps(needed: Tensor, starts: Tensor, window: int | None) -> Tensor:
+    """Keep what lies between the needed tokens of a document that is longer than a window, which counts it."""
+    if window is None or window >= needed.shape[1]:
         return needed
-    starts = torch.zeros_like(needed) if batch.starts is None else batch.starts
     first, last = at(earliest(needed), document_begins(starts)), at(latest(needed), document_ends(starts) - 1)
     index = token_index(needed)
     return needed | ((first <= index) & (index <= last) & (last - first >= window))
 
 
-def positions_of(call: Call, kept: Tensor, share: bool) -> Tensor:
-    """`[B, T]` or `[axes, B, T]`: the positions that the backbone would use on the padded batch."""
-    batch = call.batch
-    assert batch is not None
-    if batch.positions is not None and call.was_given_positions:
-        positions = batch.positions.to(kept.device)
-        return positions.expand(*positions.shape[:-2], *batch.shape)
-    positions = default_positions(call.model, call.inputs.get("input_ids"), batch, kept.device)
-    if share and limits.ignores_shift(call.model.config):
-        # Rows with more or less padding on the left can then share a prefix.
-        starts = torch.zeros_like(kept) if batch.starts is None else batch.starts
-        return positions - at(positions, at(earliest(kept), document_begins(starts)))
-    return positions
+def positions_of(call: Call, batch: Batch, kinds: Kinds, share: bool) -> Tensor:
+    """`[B, T]` or `[axes, B, T]`: positions that give what the backbone's own would on the padded batch."""
+    config = call.profile.config
+    if call.given.get("position_ids") is not None and batch.positions is not None:
+        positions = batch.positions.to(kinds.real.device)
+        positions = positions.expand(*positions.shape[:-2], *batch.shape)
+    else:
+        positions = default_positions(call.profile, call.inputs, batch)
+        if share and families.ignores_shift(config):
+            # Rows with more or less padding on the left can then share a prefix.
+            positions = positions - at(positions, at(earliest(kinds.real), document_begins(kinds.starts)))
+    # In these a position matters to attention alone.
+    return positions * ~kinds.blind if families.ignores_shift(config) or families.is_hybrid(config) else positions
 
 
 def fingerprints(inputs: list[Tensor]) -> Tensor:

@@ -1,0 +1,116 @@
+"""What lies between a backbone and its caller: which tokens that reads, and how it can skip the copies too."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from packattn.compat.torch import module_hooks, output_hooks
+from packattn.hf.auto import tokens
+from packattn.hf.auto.placement import Placement
+from packattn.hf.batch.call import Call
+from packattn.hf.batch.documents import token_index
+from packattn.hf.models.layers import walk
+from packattn.hf.patch.running import thread
+from packattn.prefixes.copies import sum_rows
+
+# The least share of the tokens that must have been saved, for a head's work on them to outweigh a copy of the logits.
+WORTH_A_COPY = 1 / 4
+
+
+class Head(NamedTuple):
+    """All that a backbone's results pass through, if that is transformers' own or known to be like it."""
+
+    read: Tensor | None
+    """`[B, T]`: the tokens that its loss or its result for a row depends on, if it computes either."""
+    is_noisy: bool
+    learns: bool
+    """Whether it has a parameter that needs a gradient."""
+
+
+def find(call: Call, causal: bool) -> Head | None:
+    batch, chain = call.batch, call.chain()
+    assert batch is not None
+    outermost = chain[-1].model
+    if outermost is call.model or not all(each.signature.known for each in chain):
+        return None
+    inner = {each.model for each in chain} - {outermost}
+    # A model between the two, such as one that holds a vision tower, hands the backbone's results on as they are.
+    parts = [child for child in outermost.children() if not isinstance(child, PreTrainedModel)]
+    layers = walk(outermost, parts, hooks=[hook for model in inner for hook in output_hooks(model)])
+    if layers.obstacle:
+        return None
+    reads = (tokens.read_by_head(each, batch, causal) for each in chain[1:] if batch.real is not None)
+    read = next((each.to(batch.real.device) for each in reads if each is not None), None)  # type: ignore[union-attr]
+    learns = any(each.requires_grad for part in parts for each in part.parameters())
+    return Head(read, bool(layers.noise or layers.vouched), learns)
+
+
+def skip_copies(outer: Call, placement: Placement) -> list[RemovableHandle]:
+    """Make a plain output embedding compute each token of the row once, and the filler once, in this call."""
+    head, keep = outer.model.get_output_embeddings(), outer.given.get("logits_to_keep")
+    if len(placement.sources) > len(placement.places) * (1 - WORTH_A_COPY) or isinstance(keep, Tensor) or keep:
+        return []
+    # Under tensor parallelism or quantisation its weight is something else.
+    if type(head) is not torch.nn.Linear or type(head.weight) is not torch.nn.Parameter:
+        return []
+    if "forward" in vars(head) or module_hooks(vars(head)):
+        return []
+    held: list[Tensor] = []
+
+    def hold_back(module: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
+        if thread.call is not outer or len(args) != 1 or args[0].shape[:-1] != placement.shape:
+            return None
+        held.append(args[0])
+        return (args[0].detach()[:, :0],)
+
+    def compute(module: Any, args: tuple[Any, ...], empty: Tensor) -> Tensor | None:
+        if thread.call is not outer or not held:
+            return None
+        hidden = held.pop().flatten(0, 1)
+        firsts, ranks = (each.to(hidden.device, non_blocking=True) for each in _rank(placement.classes))
+        # The empty result has the dtype that autocast gives.
+        weight, bias = (None if each is None else each.to(empty.dtype) for each in (module.weight, module.bias))
+        distinct = hidden.index_select(0, firsts).to(empty.dtype)
+        return _SpreadLinear.apply(distinct, weight, bias, ranks, placement.shape)
+
+    return [head.register_forward_pre_hook(hold_back), head.register_forward_hook(compute, prepend=True)]
+
+
+def _rank(classes: Tensor) -> tuple[Tensor, Tensor]:
+    """The first token of each class, in the batch's order, and which of those stands for each token."""
+    firsts = torch.empty_like(classes).scatter_reduce_(0, classes, token_index(classes), "amin", include_self=False)
+    return firsts[classes].unique(return_inverse=True)
+
+
+class _SpreadLinear(torch.autograd.Function):
+    """`linear(hidden, weight, bias)[ranks]`, with no second tensor of logits. No rank exceeds its own index."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ranks: Tensor, shape: Any) -> Tensor:
+        ctx.save_for_backward(hidden, weight, ranks)
+        result = hidden.new_empty(*shape, len(weight))
+        logits = result.view(len(ranks), -1)
+        if bias is None:
+            torch.mm(hidden, weight.T, out=logits[: len(hidden)])
+        else:
+            torch.addmm(bias, hidden, weight.T, out=logits[: len(hidden)])
+        # From the end, so that no row is overwritten before it is read. Each piece is as large as the hidden states.
+        step = max(hidden.numel() // len(weight), 1)
+        for begin in reversed(range(0, len(ranks), step)):
+            logits[begin : begin + step] = logits.index_select(0, ranks[begin : begin + step])
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, ranks = ctx.saved_tensors
+        summed, needs = sum_rows(gradient.flatten(0, 1), ranks, len(hidden)), ctx.needs_input_grad
+        return (
+            summed @ weight if needs[0] else None,
+            summed.T @ hidden if needs[1] else None,
+            summed.sum(0) if needs[2] else None,
+            None,
+            None,
+        )

@@ -1,0 +1,162 @@
+"""Turns a backbone's call on a padded batch into its call on one row, or gives the reason that it has none."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from packattn.compat.dynamo import mark_dynamic
+from packattn.hf.auto import decide, default, head, tokens
+from packattn.hf.auto.head import Head
+from packattn.hf.auto.outer_masks import OuterMasks
+from packattn.hf.auto.placement import Placement, Survey, place, survey
+from packattn.hf.batch.call import Call, Notes
+from packattn.hf.batch.documents import count_within, token_index
+from packattn.hf.batch.marks import BOUNDARIES, Batch, text_positions
+from packattn.hf.models import families
+from packattn.hf.models.layers import Layers
+from packattn.hf.reason import Reason
+
+NOTHING = Reason("it has no padding or common prefix to drop")
+HIDDEN_STATES = Reason("its hidden states may need gradients", "Leave output_hidden_states off if nothing reads them")
+IS_READ = Reason("a backward has read its results at masked tokens")
+NOT_YET = Reason("no backward has shown yet that nothing reads its results at masked tokens")
+NO_EVIDENCE = Reason(
+    "the script may read its results at masked tokens", "If it does not, call packattn.ignore_padding(model)"
+)
+TWO_WAY, IS_PACKED, HAS_PADDING = Reason("its pictures or prompts see both ways"), Reason("packed"), Reason("padded")
+
+
+class Packing(NamedTuple):
+    """What has been decided of a backbone's batch."""
+
+    layers: Layers
+    reason: Reason | None = None
+    """Why it runs as given. If there is none, it has a row."""
+    on_default: bool = False
+    row: Call | None = None
+    placement: Placement | None = None
+    unshared: str | None = None
+    padded: Reason | None = None
+    """Why padding is computed that evidence would drop."""
+    watched: Tensor | None = None
+    """`[B, T]`: the padding whose gradient is looked at."""
+    evidence: str | None = None
+    """Why padding is dropped, if any is."""
+    head: Head | None = None
+
+
+def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
+    batch, inputs, config = call.batch, call.inputs, call.profile.config
+    assert batch is not None
+    given = {name: inputs[name] for name in decide.OF_EACH_TOKEN if isinstance(inputs.get(name), Tensor)}
+    given = {name: value.expand(*batch.shape, *value.shape[2:]) for name, value in given.items()}
+    device, causal = next(iter(given.values())).device, decide.is_causal(call, layers)
+    differ = decide.why_rows_differ(call, layers)
+    unshared = decide.why_no_tree(call, causal) or differ
+    keeps_rows = decide.wants_hidden_states(call) and torch.is_grad_enabled()
+
+    kinds, known = tokens.kinds_of(batch, causal, device), head.find(call, causal)
+    evidence, padded = _evidence(call, known)
+    is_eager, window = type(config) in default.EAGER, families.window(config)
+    # Eager attention gives a token with no key the mean of its row's values.
+    exact = kinds.blind & kinds.attending if not is_eager and not differ else torch.zeros_like(kinds.blind)
+    read = known.read if known is not None and known.read is not None else torch.zeros_like(kinds.real)
+    if getattr(call.model, "pooler", None) is not None:
+        read = read | (token_index(read) == 0)
+    needed = kinds.inner | (read & kinds.attending)
+    needed = tokens.with_gaps(needed & ~kinds.blind, kinds.starts, window) | needed | exact
+    kept = needed if evidence and not keeps_rows else torch.ones_like(needed)
+    positions = tokens.positions_of(call, batch, kinds, share=not unshared)
+
+    # Everything that depends on the data goes to the host together.
+    obstacles = _obstacles(call, batch, kinds, positions)
+    if is_eager:
+        may_be_blind = kinds.blind | (window is not None and window < batch.shape[1])
+        wanted = kept & ~kinds.real & (read | (not evidence)) & kinds.attending
+        obstacles[Reason("eager attention gives masked tokens a mean of their row")] = (wanted & may_be_blind).any()
+    flags = {HAS_PADDING: ~needed.all(), IS_PACKED: kinds.starts.any()}
+    outer = OuterMasks(batch.mask, kinds.real, kept & ~kinds.blind)
+    if outer.intervals:
+        obstacles[Reason("its mask is not one interval for each token")] = outer.has_gaps()
+        flags[TWO_WAY] = outer.sees_ahead()
+    by_token = positions.movedim(0, 2) if positions.dim() == 3 else positions
+    prints = None if differ or keeps_rows else tokens.fingerprints([*given.values(), by_token, kinds.real])
+    found, true = survey(Survey(kept, kinds.real, kinds.starts, kinds.blind, prints), obstacles | flags)
+
+    padded = padded if HAS_PADDING in true else None
+    watched = ~needed if padded == NOT_YET else None
+    if reason := next((reason for reason in obstacles if reason in true), None):
+        return Packing(layers, reason, on_default=IS_PACKED not in true, watched=watched)
+    if keeps_rows:
+        return Packing(layers, HIDDEN_STATES, watched=watched)
+    unshared = unshared or (TWO_WAY.cause if TWO_WAY in true else None)
+    placement = place(found, not unshared, device)
+    if len(placement.sources) == kept.numel() and not is_compiled:
+        return Packing(layers, padded or NOTHING, watched=watched)
+    if placement.dropped is not None:
+        watched = placement.dropped
+    masks = outer.unpadded(placement) if TWO_WAY in true else None
+    row = _row(call, placement, given, positions, masks)
+    evidence = evidence if placement.dropped is not None else None
+    return Packing(layers, None, False, row, placement, unshared, padded, watched, evidence, known)
+
+
+def _evidence(call: Call, known: Head | None) -> tuple[str | None, Reason | None]:
+    """Why nothing reads the padding, or why something may."""
+    is_read = call.model.packattn_state.padding_is_read
+    if is_read:
+        return None, IS_READ
+    if known is not None and known.read is not None and not decide.wants_hidden_states(call):
+        return "the model's own head does not read them", None
+    if is_read is False:
+        return "an earlier backward did not read them, or ignore_padding said so", None
+    is_training = torch.is_grad_enabled() and any(each.requires_grad for each in call.model.parameters())
+    needs_gradient = torch.is_grad_enabled() and getattr(call.given.get("inputs_embeds"), "requires_grad", False)
+    return None, NOT_YET if is_training or needs_gradient else NO_EVIDENCE
+
+
+def _obstacles(call: Call, batch: Batch, kinds: tokens.Kinds, positions: Tensor) -> dict[Reason, Tensor]:
+    """What in the data would make one row differ from the default backend."""
+    config, real, inputs = call.profile.config, kinds.real, call.inputs
+    found = {Reason("it has no real token"): ~real.any()}
+    for kind, limit in families.rope_limits(config):
+        found[Reason(f"its {kind} rotary embedding follows the length of its rows")] = (positions >= limit).any()
+    if (budget := families.key_budget(config)) is not None and batch.shape[1] > budget:
+        found[Reason(f"it selects {budget} keys of a longer text")] = (count_within(kinds.starts, real) >= budget).any()
+    if families.left_padding_counts(config, batch.shape[1]):
+        found[Reason("its left padding changes its real tokens")] = (kinds.blind & kinds.attending).any()
+    if isinstance(pictures := inputs.get("visual_pos_masks"), Tensor):
+        found[Reason("some tokens of its pictures are masked")] = (pictures.view(batch.shape) & ~real).any()
+    if getattr(config, "prefix_lm", False) and isinstance(types := inputs.get("token_type_ids"), Tensor):
+        found[Reason("its token_type_ids shape its mask")] = types.any()
+    counts = None if batch.positions is None else text_positions(batch.positions)
+    if counts is not None and batch.mask is None:
+        # Without a mask, transformers starts a document wherever positions do not rise by one.
+        found[Reason("its positions skip or repeat")] = (counts.diff() != 1).any() & ~kinds.starts.any()
+    return found
+
+
+def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: Tensor, masks: Any) -> Call:
+    """The padded call has made the refusals, and the row's documents are known."""
+    tree, size = placement.tree, len(placement.sources)
+    # A tree travels in the batch. A hybrid's own code needs the mask too, to zero the masked tokens.
+    if masks is None and (tree is None or families.is_hybrid(call.profile.config)):
+        masks = placement.real
+    inputs = {name: value for name, value in call.inputs.items() if name not in BOUNDARIES}
+    inputs |= {name: placement.gather(value) for name, value in given.items()}
+    inputs["position_ids"] = positions.flatten(-2).index_select(-1, placement.sources).unsqueeze(-2)
+    inputs |= {"attention_mask": masks, "return_dict": True}
+    if "use_cache" in call.signature.declared or "use_cache" in inputs:
+        inputs["use_cache"] = False
+    real = placement.real if tree is None or placement.has_holes else None
+    form: Any = "rows" if tree is None else "tree"
+    batch = Batch((1, size), masks, inputs["position_ids"], real, starts=placement.starts, form=form, tree=tree)
+    sizes = [(inputs.get(name), 1) for name in (*decide.OF_EACH_TOKEN, "attention_mask")]
+    sizes += [(inputs["position_ids"], -1), (placement.starts, 1), (real, 1)]
+    if tree is not None:
+        sizes += [(tree.cu_seqlens, 0), (tree.parents, 0), (tree.positions, 1)]
+    # One graph then serves every length, from the first batch on.
+    for tensor, dim in sizes:
+        mark_dynamic(tensor, dim)
+    return Call(call.model, call.profile, call.signature, inputs, inputs, batch, None, False, Notes())

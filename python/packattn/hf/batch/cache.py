@@ -1,0 +1,93 @@
+"""The cache that a model returns by default, from a call that has not filled it.
+
+Few scripts use that cache, and most models fill it only in their own code, on padded rows. So it is filled when it is
+first used, by running the backbone again. From then on the model fills it at once.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from packattn.hf.batch.documents import latest
+from packattn.hf.batch.marks import CACHES, given_cache
+from packattn.hf.rounding import relative_errors, tolerance
+
+ASK = "Pass use_cache=True to the call that should fill it"
+
+
+class Debt(NamedTuple):
+    """What it takes to run a backbone's call again."""
+
+    model: Any
+    inputs: dict[str, Any]
+    real: Tensor | None
+    last: Tensor | None
+    """What the call gave for each row's last real token, unless it drew noise."""
+    has_gradients: bool
+    device: str
+    autocast: torch.dtype | None
+    is_sharded: bool
+
+
+class DeferredCache(DynamicCache):
+    """It becomes the model's own cache when anything looks at its layers."""
+
+    debt: Debt | None = None
+
+    @property
+    def layers(self) -> Any:
+        if self.debt is not None:
+            cache = _pay(self.debt)
+            self.__class__, self.__dict__ = type(cache), vars(cache)
+            return self.layers
+        return vars(self)["own_layers"]
+
+    @layers.setter
+    def layers(self, layers: Any) -> None:
+        self.own_layers = layers
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return super().__reduce_ex__(protocol) if self.debt is None else settled(self).__reduce_ex__(protocol)
+
+
+def settled(cache: Any) -> Any:
+    if isinstance(cache, DeferredCache):
+        len(cache.layers)
+    return cache
+
+
+def with_deferred_cache(
+    output: Any, model: Any, inputs: dict[str, Any], real: Tensor | None, is_noisy: bool, is_sharded: bool = False
+) -> Any:
+    """A backbone's named outputs for these inputs, with the cache that it would have returned."""
+    names = [name for name in CACHES if name in getattr(type(output), "__dataclass_fields__", ())]
+    if len(names) == 0:
+        return output
+    cache, device = DeferredCache(), output[0].device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    last = None if is_noisy else _at_last_token(output[0], real)
+    cache.debt = Debt(model, inputs, real, last, torch.is_grad_enabled(), device, autocast, is_sharded)
+    return type(output)(**{**output, names[0]: cache})
+
+
+def _at_last_token(hidden: Tensor, real: Tensor | None) -> Tensor:
+    if real is None or hidden.shape[:2] != real.shape:
+        return hidden.detach()[:, -1].clone()
+    last = latest(real)[:, -1].to(hidden.device)
+    return hidden.detach()[torch.arange(len(last), device=last.device), last] * (last >= 0)[:, None]
+
+
+def _pay(debt: Debt) -> Any:
+    if debt.is_sharded:
+        raise ValueError(f"packattn: this cache's batch ran packed, and one rank cannot run it again alone. {ASK}")
+    with torch.set_grad_enabled(debt.has_gradients), torch.autocast(debt.device, debt.autocast, bool(debt.autocast)):
+        debt.model.packattn_state.cache_is_read = True
+        output = debt.model.forward(**debt.inputs | {"use_cache": True, "return_dict": True})
+        limit = tolerance(debt.model)
+    if debt.last is not None and relative_errors(_at_last_token(output[0], debt.real), debt.last).median() > limit:
+        raise ValueError(
+            f"packattn: this cache's batch ran packed, and the model or the batch has changed since. {ASK}"
+        )
+    return given_cache(output)

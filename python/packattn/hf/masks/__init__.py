@@ -1,0 +1,1 @@
+"""The three forms that a batch takes, and the planned mask that each becomes."""

@@ -1,0 +1,1 @@
+"""All that changes transformers: learning which models choose packattn, and wrapping those."""

@@ -1,0 +1,32 @@
+"""The call that each thread is running.
+
+transformers drops the documents on the way to a backend: it ignores `position_ids` when there is a cache or a 2-D mask,
+never passes `cu_seq_lens_q` to a mask function, and casts segment ids to booleans. It gives the mask function nothing
+of the caller's either. So each thread keeps the call that it is running, and only a mask of that model looks at it.
+"""
+
+import threading
+from typing import Any
+
+from packattn.hf.batch.call import Call
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # Set from the start in each thread: an attribute that appeared with the first call would recompile the second.
+        self.call: Call | None = None
+        self.generating: tuple[Any, ...] = ()
+        """The models that `generate` is running on the default backend, having checked its prompts."""
+
+
+thread = _Thread()
+
+
+def is_generating(model: Any) -> bool:
+    return any(each is model for each in thread.generating)
+
+
+def skips_selection(config: Any) -> bool:
+    """Whether a model that selects keys is running on packattn, which has checked that every query selects all."""
+    call = thread.call
+    return call is not None and call.profile.config is config and call.runs_layers() and not call.on_default
