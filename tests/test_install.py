@@ -136,6 +136,14 @@ def test_an_old_transformers_is_named_and_left_alone(monkeypatch):
         hf.register()
 
 
+def test_a_transformers_that_cannot_be_imported_is_named_and_left_alone(monkeypatch, tmp_path):
+    (tmp_path / "transformers.py").write_text("raise RuntimeError('tokenizers is too new')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "transformers", raising=False)
+    with pytest.warns(UserWarning, match="is not available: tokenizers is too new"):
+        hf.register()
+
+
 # The first GPU tensor
 
 

@@ -60,6 +60,17 @@ def test_trl_trains_from_a_yaml_file_under_torchrun(tiny_model, tmp_path):
     assert (tmp_path / "out/model.safetensors").is_file()
 
 
+def test_the_savings_are_printed_at_exit(run, tiny_model):
+    script = f"""
+import torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained({str(tiny_model)!r}, attn_implementation="packattn_auto")
+model(torch.tensor([[3, 4, 5]] * 2))
+del model
+"""
+    done = run(sys.executable, "-c", script)
+    assert done.stderr.splitlines()[-1] == "packattn: 6 tokens given, 3 computed"
+
+
 def test_the_command_takes_over_the_process():
     """So signals reach it, and its status is the caller's. Python's own ignored signals are not handed on."""
     script = "echo $$; yes | head -n 1; exec sleep 600"

@@ -35,7 +35,9 @@ def test_every_conversion_against_plain_python(lengths, tail, dtype):
     ("converter", "ids", "expected"),
     [
         (packing.position_ids_to_offsets, [2, 3, 4, 2, 3], [0, 3, 5, 5, 5]),
-        (packing.position_ids_to_offsets, [7, 8, 0, 1, 5], [0, 2, 4, 5, 5]),
+        (packing.position_ids_to_offsets, [7, 8, 0, 1, 5], [0, 2, 5, 5, 5]),
+        (packing.position_ids_to_offsets, [0, 0, 1, 1, 2], [0, 1, 5, 5, 5]),
+        (packing.position_ids_to_offsets, [2, 2, 3, 3, 2], [0, 1, 4, 5, 5]),
         (packing.position_ids_to_offsets, [[0, 1, 2], [3, 4, 0]], [0, 3, 5, 6, 6]),
         (packing.segment_ids_to_offsets, [4, 4, 0, 4, 4], [0, 2, 3, 5, 5]),
         (packing.segment_ids_to_offsets, [[1, 1, 1], [1, 1, 2]], [0, 3, 5, 6, 6]),

@@ -39,7 +39,10 @@ REQUIRED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 CONV = {"layer_types": ["conv", "full_attention"]}
 INDEXER = dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=8, indexer_budget=32, indexer_compress_ratio=2)
+THREE_AXES = "cosmos3_edge glm4v glm_ocr paddleocr_vl qwen2_5_omni qwen2_5_vl qwen2_vl"
 SPECIAL = {
+    **{f"{name}_text": {"rope_parameters": ROPE | {"mrope_section": [1, 1, 2]}} for name in THREE_AXES.split()},
+    "glm4v_moe_text": {"rope_parameters": ROPE | {"mrope_section": [1, 1, 0], "partial_rotary_factor": 0.5}},
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"use_cache": False},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [1, 1, 2]}}},
@@ -61,9 +64,7 @@ SPECIAL = {
     "mamba2": {"head_dim": 16},
     "luke": {"entity_vocab_size": 8},
     "neomme": {"head_dim": 16},
-    "qwen2_5_vl_text": {"rope_parameters": ROPE | {"mrope_section": [1, 1, 2]}},
     "qwen2_5_vl_vision": {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]},
-    "qwen2_5_omni_text": {"rope_parameters": ROPE | {"mrope_section": [1, 1, 2]}},
     "qwen3_omni_moe_text": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}},
     "qwen4_exp_text": INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},

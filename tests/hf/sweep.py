@@ -2,9 +2,11 @@
 
 python tests/hf/sweep.py --write docs/models.md
 python tests/hf/sweep.py llama bamba
+python tests/hf/sweep.py --unlisted a_new_type
 """
 
 import argparse
+import logging
 import sys
 import warnings
 from collections import defaultdict
@@ -15,6 +17,7 @@ import tiny
 import torch
 import transformers
 from shrink import tiny_config
+from sweep_auto import SAVINGS, describe, judge_auto, judge_backbone, other_backbones, try_every_type
 from tqdm import tqdm
 from transformers.models.auto import modeling_auto
 
@@ -26,8 +29,6 @@ MASKED = sorted(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys() - CAUSAL)
 MOST_PARAMETERS = 50_000_000
 # From worst to best. A crash is an error that does not come from packattn.
 OUTCOMES = ("wrong", "crashed", "untested", "refused", "exact")
-# What `packattn_auto` did, where its results were exact.
-SAVINGS = ("as given", "unpadded", "shared")
 MARKER = "<!-- tests/hf/sweep.py writes everything below this line. -->"
 CAUSES = {
     "selects": "It selects keys",
@@ -51,11 +52,6 @@ class Verdict(NamedTuple):
     tree_reason: str = ""
     auto: str = "untested"
     auto_reason: str = ""
-
-
-def describe(failure):
-    text = " ".join(str(failure).split())
-    return ("refused", text) if text.startswith("packattn: ") else ("crashed", f"{type(failure).__name__}: {text}")
 
 
 def attempt(model, inputs, real, expected):
@@ -85,15 +81,12 @@ def judge_gradients(model, eager, inputs, unpack, sequences):
 
 
 def judge_tree(config, auto):
-    """Whatever packattn makes of a tree, eager attention must not run it."""
     if auto is transformers.AutoModelForCausalLM and hasattr(config, "is_decoder"):
         config.is_decoder = True
     sequences, eager = tiny.random_tree(), tiny.build(config, "eager", auto)
     pack = packattn.pack_prefixes(sequences, length=64)
     # Without a mask, Moshi's eager attention sees later tokens.
     expected = torch.cat([tiny.alone(eager, [ids], attention_mask=torch.ones_like(ids)[None]) for ids in sequences])
-    if attempt(eager, pack.inputs, pack.unpack, expected)[0] in ("exact", "wrong"):
-        return "wrong", "Eager attention takes the tree"
     try:
         model = tiny.build(config, "packattn", auto)
         outcome = attempt(model, pack.inputs, pack.unpack, expected)
@@ -116,31 +109,11 @@ def judge_loss(model, eager, documents, start):
     return ("exact", "") if error < tiny.EXACT else ("wrong", f"Its loss differs by {error:.1e}")
 
 
-def judge_auto(config, auto):
-    """Rows with common prefixes, padded in each way, against eager attention on the same batch."""
-    sequences, eager = tiny.random_tree(), tiny.build(config, "eager", auto)
-    try:
-        model, padding_model = (tiny.build(config, name, auto) for name in ("packattn_auto", "packattn"))
-    except Exception as failure:
-        return describe(failure)
-    for number, batch in enumerate(
-        (tiny.padded(sequences), tiny.padded(sequences, "left"), tiny.with_holes(sequences))
-    ):
-        real = batch["attention_mask"] == 1
-        expected = eager(**batch)[0][real]
-        if attempt(padding_model, batch, real, expected)[0] == "wrong":
-            # Eager attention lets this padding change the result, as in Llama 4's temperature, and packattn does not.
-            expected = padding_model(**batch)[0][real]
-        outcome, reason = attempt(model, batch, real, expected)
-        if outcome != "exact":
-            return outcome, reason
-        if number == 0:
-            saved = packattn.savings(model)
-    return SAVINGS[0 if saved.unpacked else 1 if saved.unshared else 2], "; ".join(saved.unpacked + saved.unshared)
-
-
 @torch.no_grad()
 def judge(model_type):
+    if model_type not in (*CAUSAL, *MASKED):
+        outcome, reason = judge_backbone(model_type)
+        return Verdict("untested", "untested", "untested", auto=outcome, auto_reason=reason)
     auto = transformers.AutoModelForMaskedLM if model_type in MASKED else transformers.AutoModelForCausalLM
     verdict = judge_packattn(model_type, auto)
     if verdict.packed == "untested":
@@ -149,8 +122,6 @@ def judge(model_type):
     if model_type not in MASKED and hasattr(config, "is_decoder"):
         config.is_decoder = True
     outcome, reason = judge_auto(config, auto)
-    if outcome == "refused" and verdict.padded == "exact":
-        outcome = "wrong"
     return verdict._replace(auto=outcome, auto_reason=reason)
 
 
@@ -230,6 +201,11 @@ def write(page, verdicts):
         table(title, {name: verdicts[name] for name in names})
         for title, names in (("Causal language models", CAUSAL), ("Other masked language models", MASKED))
     ]
+    others = defaultdict(list)
+    for name in other_backbones():
+        others[verdicts[name].auto].append(name)
+    rows = [f"| {outcome} | {', '.join(names)} |" for outcome, names in sorted(others.items())]
+    tables.append("\n".join(["## Other text backbones", "", "| Auto | Model types |", "|---|---|", *rows]))
     source = f"Run on the CPU with transformers {transformers.__version__} and torch {torch.__version__.split('+')[0]}."
     page.write_text("\n\n".join([page.read_text().partition(MARKER)[0] + MARKER, source, *tables]) + "\n")
 
@@ -238,22 +214,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", help="the default is every causal and masked language model")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="replace the tables in this page")
+    parser.add_argument("--unlisted", action="store_true", help="let packattn_auto pack types that it does not list")
     args = parser.parse_args()
-    if unknown := sorted(set(args.types) - {*CAUSAL, *MASKED}):
-        parser.error(f"transformers {transformers.__version__} has no language model of type {', '.join(unknown)}")
-    if args.write and (args.types or not args.write.is_file()):
+    if args.unlisted:
+        try_every_type()
+    if unknown := sorted(set(args.types) - {*transformers.CONFIG_MAPPING.keys()}):
+        parser.error(f"transformers {transformers.__version__} has no model of type {', '.join(unknown)}")
+    if args.write and (args.types or args.unlisted or not args.write.is_file()):
         parser.error("--write takes a page that exists, and sweeps every type")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    logging.getLogger("packattn").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     verdicts = {}
-    for name in tqdm(args.types or CAUSAL + MASKED, disable=None):
+    for name in tqdm(args.types or CAUSAL + MASKED + other_backbones(), disable=None):
         verdicts[name] = verdict = judge(name)
         outcomes = "packed {:8} padded {:8} tree {:8} auto {:8}".format(*verdict[:3], verdict.auto)
         reasons = (verdict.reason or verdict.tree_reason, verdict.auto_reason)
         tqdm.write(f"{name:28} {outcomes} {' | '.join(reason[:120] for reason in reasons)}")
     if args.write:
         write(args.write, verdicts)
-    return int(any({"wrong", "crashed"} & {*verdict[:3], verdict.auto} for verdict in verdicts.values()))
+    is_bad = ({"wrong", "crashed"} & {*each[:3], each.auto} or each.auto == "refused" for each in verdicts.values())
+    return int(any(is_bad))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 `PACKATTN_DRAWS=5000 pytest tests/hf/test_hf_auto_random.py` runs it for longer.
 """
 
-import contextlib
 import functools
 import random
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ import pytest
 import torch
 from shrink import FIRST_TOKEN, tiny_config
 from test_hf_random import DRAWS
-from tiny import assert_exact, build, count_calls, gradients
+from tiny import assert_exact, build, gradients
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 FAMILIES = {
@@ -45,7 +44,6 @@ def draw_case(draw):
         labels=draw.choice(["real", "real", "all"]),
         embeddings=draw.random() < 0.2,
         dtype=draw.choice([torch.long, torch.bool, torch.float32]),
-        blind=draw.random() < 0.5,
     )
 
 
@@ -91,9 +89,7 @@ def check(seed):
     outputs = []
     for each in (model, eager):
         tokens = {"inputs_embeds": each.get_input_embeddings()(ids)} if case.embeddings else {"input_ids": ids}
-        # Under a dispatch mode packattn cannot look at values to skip work, as on a GPU.
-        with count_calls("attend") if case.blind else contextlib.nullcontext():
-            outputs.append(each(**batch, **tokens))
+        outputs.append(each(**batch, **tokens))
     actual, expected = outputs
     compared = defined if case.backend == "packattn" else real
     assert_exact(actual.logits[compared], expected.logits[compared])

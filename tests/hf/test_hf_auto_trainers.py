@@ -6,11 +6,24 @@ import pytest
 import torch
 import transformers
 from shrink import VOCABULARY, tiny_config
-from test_hf_auto import SEQUENCES, labelled
+from test_hf_auto import DISTINCT, SEQUENCES, labelled
 from test_hf_trainers import DOCUMENTS, TEXTS, assert_same, data, options, tokenizer, train, trl  # noqa: F401
-from tiny import assert_exact, build, gradients, loss_alone, pack, padded, random_documents
+from tiny import (
+    assert_exact,
+    build,
+    count_calls,
+    count_tree,
+    gradients,
+    loss_alone,
+    pack,
+    padded,
+    random_documents,
+    with_holes,
+)
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import packattn
+from packattn.hf.models.layers import walk
 
 PROMPTS, CHOSEN, REJECTED = TEXTS, [f" {text}" for text in TEXTS[::-1]], [f" {text}" for text in TEXTS[1:] + TEXTS[:1]]
 
@@ -60,8 +73,8 @@ def trainer_for(name, backend, options, lora=False, prepare=id, **settings):  # 
 
 
 def watch(model):
-    """Count, for each padded batch that the backbone is given with no cache, its tokens and its distinct prefixes."""
-    counts = {"given": 0, "distinct": 0}
+    """Count the tokens of each padded batch that the backbone is given with no cache, and those that are needed."""
+    counts = {"given": 0, "needed": 0}
 
     def count(backbone, args, inputs):
         ids, mask = inputs["input_ids"] if "input_ids" in inputs else args[0], inputs["attention_mask"]
@@ -69,8 +82,8 @@ def watch(model):
         if inputs.get("use_cache"):
             return
         counts["given"] += ids.numel()
-        distinct = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
-        counts["distinct"] += len(distinct)
+        # All left padding is one token.
+        counts["needed"] += count_tree(rows) + bool((mask[:, 0] == 0).any())
 
     backbone = next(each for each in model.modules() if type(each).__name__ == "LlamaModel")
     backbone.register_forward_pre_hook(count, with_kwargs=True)
@@ -83,7 +96,7 @@ def assert_trains_alike(ours, theirs):
     for mine, other in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
         torch.testing.assert_close(mine, other, rtol=1e-4, atol=1e-5)
     saved = packattn.savings(ours.model)
-    assert (saved.tokens_given, saved.tokens_computed) == (counts["given"], counts["distinct"])
+    assert (saved.tokens_given, saved.tokens_computed) == (counts["given"], counts["needed"])
     assert saved.tokens_computed < 0.85 * saved.tokens_given
 
 
@@ -116,6 +129,38 @@ def test_trainer(liger, options, monkeypatch):  # noqa: F811
     assert ("forward" in vars(trainers[0].model)) == liger
 
 
+@pytest.mark.parametrize("attention", ["packattn", "packattn_auto"])
+def test_trls_selective_checkpointing_saves_attention(attention, options):  # noqa: F811
+    results = []
+    for selective in (True, False):
+        settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"selective": selective}}
+        trainer = trainer_for("SFT", attention, options, **settings)
+        with count_calls("attend") as attend:
+            results.append(train(trainer))
+        assert len(attend.calls) == (4 if selective else 8)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("tool", ["device_map", "offloaded", "checkpoint wrapper", "Liger's layers", "autocast"])
+def test_the_usual_tools_stay_on_the_allow_list(tool, tmp_path):
+    accelerate, model, default = pytest.importorskip("accelerate"), make("packattn_auto"), make(None)
+    if tool in ("device_map", "offloaded"):
+        places = {"model": "cpu", "lm_head": "cpu" if tool == "device_map" else "disk"}
+        accelerate.dispatch_model(model, places, offload_dir=tmp_path, force_hooks=True)
+    elif tool == "checkpoint wrapper":
+        apply_activation_checkpointing(model, check_fn=lambda each: "DecoderLayer" in type(each).__name__)
+    elif tool == "autocast":
+        model.forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast("cpu", enabled=False)(model.forward))
+    else:
+        # They run only on a GPU, so this asks the allow-list.
+        pytest.importorskip("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model, rope=False)
+        assert "forward" in vars(model.model.norm) and not walk(model.model, model.model.children()).obstacle
+        return
+    batch = labelled(padded(SEQUENCES))
+    assert_exact(model(**batch).loss, default(**batch).loss)
+    assert packattn.savings(model).tokens_computed == DISTINCT
+
+
 def test_sentence_transformers(tiny_model, options):  # noqa: F811
     library = pytest.importorskip("sentence_transformers")
     texts = ["a cat", "the dog sat down", "no", "words without end or stop", "one two", "a bird", "yes", "far away"]
@@ -125,6 +170,8 @@ def test_sentence_transformers(tiny_model, options):  # noqa: F811
         no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
         model = library.SentenceTransformer(folder, **given, config_kwargs=no_dropout)
         reranker = library.CrossEncoder(folder, **given)
+        if backend == "packattn_auto":
+            packattn.ignore_padding(model)
         encoded, scores = model.encode(texts), reranker.predict(list(zip(texts, texts[::-1], strict=True)))
         if backend == "packattn_auto":
             letters = sum(len(text.replace(" ", "")) for text in texts)
@@ -132,12 +179,17 @@ def test_sentence_transformers(tiny_model, options):  # noqa: F811
                 letters + 16,
                 2 * letters + 24,
             ]
+        model = library.SentenceTransformer(folder, **given, config_kwargs=no_dropout)
         loss = library.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
         arguments = library.SentenceTransformerTrainingArguments(**options)
         trainer = library.SentenceTransformerTrainer(
             model, arguments, data(anchor=texts, positive=texts[::-1]), loss=loss
         )
         results.append((torch.tensor(encoded), torch.tensor(scores), train(trainer)))
+        if backend == "packattn_auto":
+            # The first of the two steps shows that the padding is not read.
+            saved = packattn.savings(model)
+            assert saved.tokens_computed == saved.tokens_given / 2 + 2 * (letters + 16)
     assert_same(*results)
 
 
@@ -197,7 +249,19 @@ def test_a_routers_loss_and_hidden_states_compile_from_the_first_call(backend):
     for documents in (SEQUENCES, DOCUMENTS):
         batch = labelled(padded(documents)) | {"output_hidden_states": True}
         assert_exact(gradients(model, model(**batch).loss), gradients(eager, eager(**batch).loss))
-    assert layer_graphs(backend) == [1]
+    # Hidden states that may need gradients keep their rows, whose shape the compiler takes as fixed at first.
+    assert layer_graphs(backend) == [1, 1]
+
+
+def test_every_kind_of_batch_compiles_in_every_gradient_mode(backend):
+    model, default = make("packattn_auto", layers=1), make(None, layers=1)
+    packattn.compile(model, backend=backend)
+    batches = labelled(padded(SEQUENCES, "left")), padded(SEQUENCES), {"input_ids": DOCUMENTS[0][None, :1]}
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        for batch in (*batches, labelled(with_holes(SEQUENCES)), batches[1] | {"output_hidden_states": True}):
+            with mode():
+                assert_exact(model(**batch)[0], default(**batch)[0])
+    assert 3 < len(backend.graphs) <= 12
 
 
 def test_a_whole_graph_around_the_packing_says_that_it_cannot_pack(backend):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from tiny import alone, gradients, loss_alone, pack, padded, pair, random_documents, relative_error, without
-from transformers import AutoModel, AutoModelForCausalLM, StaticCache
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, StaticCache
 
 import packattn
 
@@ -85,6 +85,40 @@ def test_cuda_training_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.item() == expected
+
+
+def frozen_and_compiled():
+    model = pair("llama", layers=1)[0].train()
+    model.get_input_embeddings().requires_grad_(False)
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="aot_eager")
+    return model, pack(DOCUMENTS[1::2])
+
+
+STEPS = {
+    "classifier": lambda: (pair("bert", AutoModelForSequenceClassification, layers=1)[0], padded(DOCUMENTS[1::2])),
+    "roberta": lambda: (
+        pair("roberta", AutoModel, layers=1)[0],
+        without(pack(DOCUMENTS[1::2], position_ids_start=2), "labels"),
+    ),
+    "frozen embedding": frozen_and_compiled,
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("step", STEPS)
+def test_cuda_other_steps_never_wait_either(step):
+    model, batch = STEPS[step]()
+    model, batch = model.cuda(), on("cuda", batch)
+    model(**batch)[0].sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(**batch)[0].sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert any(each.grad is not None and each.grad.any() for each in model.parameters())
 
 
 @pytest.mark.hardware

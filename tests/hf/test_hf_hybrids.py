@@ -1,12 +1,13 @@
 """Hybrid models, and models that select keys: each document gets what it gets alone, or the call is refused."""
 
 import sys
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from shrink import VOCABULARY, tiny_config
-from test_hf_auto import DISTINCT, REAL, SEQUENCES, assert_like_eager, labelled
+from test_hf_auto import DISTINCT, SEQUENCES, WITH_HOLES, assert_like_eager, labelled
 from test_hf_auto_trainers import Backend, trainer_for
 from test_hf_compile import random_lengths
 from test_hf_devices import on
@@ -57,14 +58,15 @@ def test_packed_rows_and_trees(name):
 @pytest.mark.parametrize("name", KINDS)
 def test_automatic_packing_keeps_the_holes_that_a_layer_would_step_over(name):
     config = tiny_config(name, **TRAINED.get(name, {}))
-    model, eager = build(config, "packattn_auto"), build(config, "eager")
+    model, eager = build(config, "packattn_auto"), build(config, None)
     batch = labelled(padded(SEQUENCES))
     assert_exact(gradients(model, model(**batch).loss), gradients(eager, eager(**batch).loss))
     assert packattn.savings(model, reset=True).tokens_computed == DISTINCT
+    packattn.ignore_padding(model)
     batch = with_holes(SEQUENCES)
     real = batch["attention_mask"] == 1
     assert_exact(model(**batch).logits[real], eager(**batch).logits[real])
-    assert packattn.savings(model).tokens_computed == REAL + 2 * len(SEQUENCES)
+    assert packattn.savings(model).tokens_computed == WITH_HOLES
 
 
 def test_masked_tokens_stay_on_a_documents_path():
@@ -173,12 +175,51 @@ def test_caches_are_the_models_own(name):
     for inputs in ({"use_cache": True}, {"attention_mask": additive(block_diagonal([39]))}):
         with refused("would carry one packed document"):
             model(**batch, **inputs)
-    with refused("did not fill it"):
+    with refused("would carry one packed document"):
         model(batch["input_ids"], past_key_values=model(**batch).past_key_values)
     ids = DOCUMENTS[2][None]
-    with count_calls("convolve"):  # As on a GPU, packattn cannot see that the mask marks nothing.
-        cache = model(ids[:, :20], torch.ones(1, 20, dtype=torch.long)).past_key_values
-    assert_exact(model(ids[:, 20:], past_key_values=cache).logits, eager(ids).logits[:, 20:])
+    for marks in (
+        {"attention_mask": torch.ones(1, 20, dtype=torch.long)},
+        {"position_ids": torch.arange(20)[None]},
+    ) * 2:
+        cache = model(ids[:, :20], **marks).past_key_values
+        assert_exact(model(ids[:, 20:], past_key_values=cache).logits, eager(ids).logits[:, 20:])
+    assert_exact(model(**batch).logits[0], alone(eager, DOCUMENTS))
+
+
+def test_segment_ids_as_the_only_mark(device, mode):
+    (model, eager), batch = pair("lfm2"), pack(DOCUMENTS, return_seq_idx=True)
+    logits = mode(model.to(device))(batch["input_ids"].to(device), batch["seq_idx"].to(device) + 1).logits
+    assert_exact(logits[0], alone(eager, DOCUMENTS))
+
+
+def test_a_kernel_from_the_hub_in_place_of_a_mixer():
+    """`use_kernels=True`, the default since transformers 5.27, gives some GPUs one."""
+    config = tiny_config("qwen3_5_text")
+    model, default = build(config, "packattn_auto"), build(config, None)
+    mixer, norm = model.model.layers[0].linear_attn, model.model.norm
+
+    def replace(module):
+        def forward(self, *args, **kwargs):
+            return type(self).forward(self, *args, **without(kwargs, "seq_idx"))
+
+        forward.__qualname__ = "Fused.forward"
+        module.forward, module._kernel_repo = MethodType(forward, module), SimpleNamespace(layer_name="Fused")
+
+    batch = labelled(padded(SEQUENCES))
+    for module, tokens in ((norm, DISTINCT), (mixer, batch["input_ids"].numel())):
+        replace(module)
+        assert_exact(model(**batch).loss, default(**batch).loss)
+        assert packattn.savings(model, reset=True).tokens_computed == tokens
+    with refused("use_kernels=False"):
+        model(**pack(DOCUMENTS))
+
+
+@pytest.mark.parametrize(("name", "option"), [("lfm2", "conv_bias"), ("nemotron_h", "use_bias")])
+def test_left_padding_that_a_bias_carries_into_the_real_tokens(name, option):
+    config = tiny_config(name, **TRAINED[name], **{option: True})
+    model, default, batch = build(config, "packattn_auto"), build(config, None), labelled(padded(SEQUENCES, "left"))
+    assert_exact(model(**batch).logits, default(**batch).logits)
 
 
 # Models that select keys
@@ -201,3 +242,16 @@ def test_documents_within_the_budget_of_selected_keys(name):
             model(**inputs)
     with refused(f"{name} selects keys, which packattn cannot do with a cache"):
         model.generate(DOCUMENTS[0][None], max_new_tokens=1)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa", "qwen4_exp_text"])
+def test_past_the_budget_auto_selects_keys_as_the_default_backend_does(name):
+    config = tiny_config(name, **{"indexer_budget" if "qwen4" in name else "index_topk": 8})
+    model, default = build(config, "packattn_auto"), build(config, None)
+    prompts = padded(SEQUENCES, "left") | {"max_new_tokens": 3, "do_sample": False}
+    assert model.generate(**prompts).equal(default.generate(**prompts))
+    model.train().gradient_checkpointing_enable({"use_reentrant": False})
+    for batch in map(labelled, (padded(SEQUENCES), padded(SEQUENCES, "left"))):
+        assert_exact(gradients(model, model(**batch).loss), gradients(default, default(**batch).loss))
+    with refused("selects 8 keys"):
+        model(**pack(SEQUENCES))

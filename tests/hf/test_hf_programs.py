@@ -129,7 +129,9 @@ def test_the_example_names_what_is_wrong_with_a_file(example, tmp_path, capsys, 
 @pytest.mark.parametrize("name", sweep.CAUSAL[::4] + sweep.MASKED[::4])
 def test_a_sample_of_the_sweep(name):
     verdict = sweep.judge(name)
-    assert {*verdict[:3]} <= {"exact", "refused", "untested"} and verdict.auto not in ("wrong", "crashed"), verdict
+    assert {*verdict[:3]} <= {"exact", "refused", "untested"} and verdict.auto not in ("wrong", "crashed", "refused"), (
+        verdict
+    )
 
 
 def test_the_sweep_tells_its_outcomes_apart(monkeypatch):

@@ -255,6 +255,25 @@ def test_positions_that_repeat_or_skip_are_one_document(positions, use_cache, mo
     assert_exact(mode(model)(**inputs, use_cache=use_cache).logits, expected)
 
 
+@pytest.mark.parametrize("backend", ["packattn", "packattn_auto"])
+def test_a_picture_that_opens_a_text_at_position_0_under_a_mask_that_makes_them_one(backend):
+    model, eager = (build(tiny_config("llama"), name) for name in (backend, "eager"))
+    positions = torch.tensor([[0, 0, 0, 0, 1, 2]])
+    for copies in (1, 2):
+        inputs = IDS[:, : 6 * copies], additive(block_diagonal([6] * copies)), positions.repeat(1, copies)
+        assert_exact(model(*inputs).logits, eager(*inputs).logits)
+
+
+@pytest.mark.parametrize("positions", [[0, 1, 2, 5, 6], [0, 0, 1, 0, 1], [4, 5, 5, 0, 0], [0, 1, 2, 1, 2]], ids=str)
+def test_the_converter_and_the_backend_find_the_same_documents(positions):
+    positions = torch.tensor([positions])
+    lengths = packattn.packing.position_ids_to_offsets(positions).diff()
+    pooled = packattn.pool_documents(
+        torch.arange(5.0)[None, :, None], {"input_ids": positions, "position_ids": positions}, "last"
+    )
+    assert (pooled[:, 0] + 1).tolist() == lengths[lengths > 0].cumsum(0).tolist()
+
+
 @pytest.mark.parametrize(("name", "first"), [("gpt2", 0), ("roberta", 2)])
 def test_a_repeat_of_the_first_position_starts_a_document(name, first):
     (model, eager), documents = pair(name, AutoModel), random_documents((1, 1, 4, 1, 1))

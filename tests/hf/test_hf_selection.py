@@ -293,7 +293,6 @@ def test_a_plain_base_class_and_a_keyword_named_model():
 @pytest.mark.parametrize("backend", ["eager", "packattn"])
 def test_twelve_custom_classes_each_compile_whole(backend):
     torch.compiler.reset()
-    packattn.pack_prefixes(DOCUMENTS)
     for number in range(12):
         names = {}
         exec(f"def forward(self, input_ids, option{number}): return input_ids * {number}", names)
@@ -303,11 +302,6 @@ def test_twelve_custom_classes_each_compile_whole(backend):
         model = cls._from_config(PreTrainedConfig(vocab_size=8), attn_implementation=backend)
         model.compile(fullgraph=True, backend="eager")
         assert model(IDS, **{f"option{number}": IDS}).equal(IDS * number)
-
-
-def test_a_tree_fails_in_a_model_that_ignores_its_mask():
-    with refused('attn_implementation="packattn"'):
-        Mixed(PreTrainedConfig(vocab_size=8))(**packattn.pack_prefixes(DOCUMENTS).inputs)
 
 
 # The process
@@ -331,31 +325,18 @@ def test_a_graph_break_under_checkpointing_leaves_dynamo_as_it_was():
 
 
 FRESH = """
-import pickle, sys, torch, transformers
-from transformers import masking_utils
-
-config = transformers.RwkvConfig(vocab_size=128, hidden_size=8, num_hidden_layers=2)
-early = transformers.RwkvModel(config)
-if sys.argv[1] == "gone":
-    del masking_utils._preprocess_mask_arguments
+import torch, transformers
+del transformers.masking_utils._preprocess_mask_arguments
 import packattn
 
 q = torch.randn(4, 1, 8)
 assert packattn.varlen_attention(q, q, q, torch.tensor([0, 4])).shape == q.shape
-assert not transformers.RwkvModel(config)._forward_pre_hooks
-if sys.argv[1] == "gone":
-    config = transformers.LlamaConfig(num_hidden_layers=0, vocab_size=8)
-    transformers.AutoModel.from_config(config, attn_implementation="packattn")
-early(**pickle.loads(sys.stdin.buffer.read()))
+config = transformers.LlamaConfig(num_hidden_layers=0, vocab_size=8)
+transformers.AutoModel.from_config(config)
+transformers.AutoModel.from_config(config, attn_implementation="packattn")
 """
 
 
-@pytest.mark.parametrize(
-    ("case", "error"),
-    [("gone", "ImportError: packattn: .*_preprocess_mask_arguments"), ("whole", "ValueError: packattn: .*is a tree")],
-)
-def test_in_a_fresh_process(case, error):
-    """A private name that has gone stops only the backend. A worker's tree fails in a model built before the import."""
-    tree = pickle.dumps(packattn.pack_prefixes(DOCUMENTS).inputs)
-    run = subprocess.run([sys.executable, "-c", FRESH, case], input=tree, capture_output=True)
-    assert re.match(error, run.stderr.decode().splitlines()[-1]), run.stderr.decode()
+def test_a_private_name_that_has_gone_stops_only_the_backend():
+    run = subprocess.run([sys.executable, "-c", FRESH], capture_output=True, text=True)
+    assert re.match("ImportError: packattn: .*_preprocess_mask_arguments", run.stderr.splitlines()[-1]), run.stderr

@@ -160,7 +160,7 @@ def test_other_backends_refuse(backend, monkeypatch):
         model(**PACK.inputs)
 
 
-@pytest.mark.parametrize("name", ["rwkv", "mamba", "bloom"])
+@pytest.mark.parametrize("name", ["mamba", "bloom"])
 def test_models_that_cannot_select_packattn_refuse(name):
     with refused('attn_implementation="packattn"'):
         build(tiny_config(name), "eager")(**PACK.inputs)

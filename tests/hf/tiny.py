@@ -42,6 +42,19 @@ def random_tree(seed=0):
     return [*map(torch.cat, paths), trunk[:6]]
 
 
+def count_tree(rows):
+    """The tokens of these lists once they share what is worth it: a trunk that saves a tenth of its tree."""
+    rows = [row for row in rows if not any(other[: len(row)] == row != other for other in rows)]
+    distinct = len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
+    forks = [(index, set(tokens)) for index, tokens in enumerate(zip(*rows, strict=False)) if len(set(tokens)) > 1]
+    if not forks:
+        return distinct
+    trunk, branches = forks[0]
+    if trunk > 1 and trunk * (len(branches) - 1) >= distinct / 10:
+        return distinct
+    return sum(count_tree([row for row in rows if row[trunk] == token]) for token in branches)
+
+
 def pack(documents, **options):
     """`input_ids`, `labels` and `position_ids`, as transformers' own collator makes them."""
     return DataCollatorWithFlattening(**options)([{"input_ids": document} for document in documents])

@@ -1,7 +1,5 @@
 """Tells two runs of a model that differ by rounding from two that differ."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,9 +10,8 @@ def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).nan_to_num(torch.inf)
 
 
-def tolerance(model: Any) -> float:
+def tolerance(dtype: torch.dtype, device: str) -> float:
     """Half of the digits of the dtype that products are taken in. TF32 has as many as fp16."""
-    dtype, device = model.dtype, model.device.type
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
     elif device == "cuda" and dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":

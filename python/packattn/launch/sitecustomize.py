@@ -1,9 +1,10 @@
-"""Makes a Python import packattn as soon as it has imported transformers' models.
+"""Makes a Python import packattn as soon as it has imported transformers' models, and print its savings at exit.
 
 Every Python under `python -m packattn run` starts with this file, even an old one that lacks packattn. So it imports
-only what the interpreter has already loaded, and its signatures hold strings.
+only what the interpreter has built in or already loaded, and its signatures hold strings.
 """
 
+import atexit
 import os
 import sys
 
@@ -52,6 +53,13 @@ def register() -> None:
         import_if_present("packattn")
     except Exception as error:
         sys.stderr.write(f"python -m packattn run: {sys.executable} cannot import packattn: {error!r}\n")
+    atexit.register(print_savings)
+
+
+def print_savings() -> None:
+    total = getattr(sys.modules.get("packattn.hf.auto.savings"), "TOTAL", None)
+    if total is not None and (total.tokens_given or total.unpacked):
+        sys.stderr.write("".join(f"packattn: {line}\n" for line in str(total).splitlines()))
 
 
 def run_hidden_sitecustomize() -> None:

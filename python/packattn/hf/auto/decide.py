@@ -1,4 +1,4 @@
-"""The reasons for a call to stay on the default backend, and for its prefixes not to be shared. None depends on the data."""
+"""The reasons for a call to stay on the default backend, and for its prefixes not to be shared."""
 
 import sys
 from typing import Any
@@ -56,11 +56,13 @@ def why_layers_need_default(call: Call, layers: Layers) -> Reason | None:
     """What the walk through a backbone says."""
     if layers.obstacle:
         return layers.obstacle
-    if False in layers.directions and not _builds_two_way_masks(call.model):
+    config = call.profile.config
+    has_cross_layers = families.has_cross_attention(config) or hasattr(config, "decoder_layers")
+    if False in layers.directions and not has_cross_layers and not _builds_two_way_masks(call.model):
         return Reason("its layers attend both ways, and its mask does not")
     if not torch.backends.cuda.flash_sdp_enabled() and not torch.backends.cuda.mem_efficient_sdp_enabled():
         return Reason("the script has turned SDPA's fused kernels off, as second derivatives need")
-    if "position_ids" not in call.signature.declared and not families.is_hybrid(call.profile.config):
+    if "position_ids" not in call.signature.declared and not families.is_hybrid(config):
         return Reason(f"{call.profile.name} takes no position_ids")
     if layers.is_sharded and call.fills_cache_by_default() and call.chain()[-1].given.get("labels") is None:
         return Reason("the model is sharded, and the script may use its cache", "Pass use_cache=False")

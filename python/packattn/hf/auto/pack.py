@@ -24,6 +24,7 @@ NOT_YET = Reason("no backward has shown yet that nothing reads its results at ma
 NO_EVIDENCE = Reason(
     "the script may read its results at masked tokens", "If it does not, call packattn.ignore_padding(model)"
 )
+UNLIKE = Reason("its masked tokens may be read, and only the default backend has its own results for them")
 TWO_WAY, IS_PACKED, HAS_PADDING = Reason("its pictures or prompts see both ways"), Reason("packed"), Reason("padded")
 
 
@@ -58,9 +59,9 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
 
     kinds, known = tokens.kinds_of(batch, causal, device), head.find(call, causal)
     evidence, padded = _evidence(call, known)
-    is_eager, window = type(config) in default.EAGER, families.window(config)
-    # Eager attention gives a token with no key the mean of its row's values.
-    exact = kinds.blind & kinds.attending if not is_eager and not differ else torch.zeros_like(kinds.blind)
+    window = families.window(config)
+    unlike = _unlike_default(config, kinds, window)
+    exact = kinds.blind & kinds.attending & ~unlike & (not differ)
     read = known.read if known is not None and known.read is not None else torch.zeros_like(kinds.real)
     if getattr(call.model, "pooler", None) is not None:
         read = read | (token_index(read) == 0)
@@ -71,10 +72,7 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
 
     # Everything that depends on the data goes to the host together.
     obstacles = _obstacles(call, batch, kinds, positions)
-    if is_eager:
-        may_be_blind = kinds.blind | (window is not None and window < batch.shape[1])
-        wanted = kept & ~kinds.real & (read | (not evidence)) & kinds.attending
-        obstacles[Reason("eager attention gives masked tokens a mean of their row")] = (wanted & may_be_blind).any()
+    obstacles[UNLIKE] = (unlike & (read | (not evidence) | keeps_rows)).any()
     flags = {HAS_PADDING: ~needed.all(), IS_PACKED: kinds.starts.any()}
     outer = OuterMasks(batch.mask, kinds.real, kept & ~kinds.blind)
     if outer.intervals:
@@ -85,7 +83,7 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
     found, true = survey(Survey(kept, kinds.real, kinds.starts, kinds.blind, prints), obstacles | flags)
 
     padded = padded if HAS_PADDING in true else None
-    watched = ~needed if padded == NOT_YET else None
+    watched = ~needed if padded in (NOT_YET, NO_EVIDENCE) else None
     if reason := next((reason for reason in obstacles if reason in true), None):
         return Packing(layers, reason, on_default=IS_PACKED not in true, watched=watched)
     if keeps_rows:
@@ -111,9 +109,16 @@ def _evidence(call: Call, known: Head | None) -> tuple[str | None, Reason | None
         return "the model's own head does not read them", None
     if is_read is False:
         return "an earlier backward did not read them, or ignore_padding said so", None
-    is_training = torch.is_grad_enabled() and any(each.requires_grad for each in call.model.parameters())
-    needs_gradient = torch.is_grad_enabled() and getattr(call.given.get("inputs_embeds"), "requires_grad", False)
-    return None, NOT_YET if is_training or needs_gradient else NO_EVIDENCE
+    return None, NOT_YET if torch.is_grad_enabled() and call.model.training else NO_EVIDENCE
+
+
+def _unlike_default(config: Any, kinds: tokens.Kinds, window: int | None) -> Tensor:
+    """The masked tokens to which the default backend may give another result than packattn does."""
+    is_eager = type(config) in default.EAGER
+    # Eager attention gives a token with no key the mean of its row's values. An indexer has ways of its own.
+    if families.key_budget(config) is not None or (is_eager and window is not None and window < kinds.real.shape[1]):
+        return ~kinds.real & kinds.attending
+    return kinds.blind & kinds.attending & is_eager
 
 
 def _obstacles(call: Call, batch: Batch, kinds: tokens.Kinds, positions: Tensor) -> dict[Reason, Tensor]:
@@ -139,7 +144,7 @@ def _obstacles(call: Call, batch: Batch, kinds: tokens.Kinds, positions: Tensor)
 
 def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: Tensor, masks: Any) -> Call:
     """The padded call has made the refusals, and the row's documents are known."""
-    tree, size = placement.tree, len(placement.sources)
+    tree, size, is_planned = placement.tree, len(placement.sources), masks is not None
     # A tree travels in the batch. A hybrid's own code needs the mask too, to zero the masked tokens.
     if masks is None and (tree is None or families.is_hybrid(call.profile.config)):
         masks = placement.real
@@ -159,4 +164,5 @@ def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: 
     # One graph then serves every length, from the first batch on.
     for tensor, dim in sizes:
         mark_dynamic(tensor, dim)
-    return Call(call.model, call.profile, call.signature, inputs, inputs, batch, None, False, Notes())
+    notes = Notes(applied=placement.starts if is_planned else None)
+    return Call(call.model, call.profile, call.signature, inputs, inputs, batch, None, False, notes)

@@ -38,11 +38,7 @@ class DeferredCache(DynamicCache):
 
     @property
     def layers(self) -> Any:
-        if self.debt is not None:
-            cache = _pay(self.debt)
-            self.__class__, self.__dict__ = type(cache), vars(cache)
-            return self.layers
-        return vars(self)["own_layers"]
+        return self.own_layers if self.debt is None else settled(self).layers
 
     @layers.setter
     def layers(self, layers: Any) -> None:
@@ -53,8 +49,9 @@ class DeferredCache(DynamicCache):
 
 
 def settled(cache: Any) -> Any:
-    if isinstance(cache, DeferredCache):
-        len(cache.layers)
+    if isinstance(cache, DeferredCache) and cache.debt is not None:
+        filled = _pay(cache.debt)
+        cache.__class__, cache.__dict__ = type(filled), vars(filled)
     return cache
 
 
@@ -85,7 +82,7 @@ def _pay(debt: Debt) -> Any:
     with torch.set_grad_enabled(debt.has_gradients), torch.autocast(debt.device, debt.autocast, bool(debt.autocast)):
         debt.model.packattn_state.cache_is_read = True
         output = debt.model.forward(**debt.inputs | {"use_cache": True, "return_dict": True})
-        limit = tolerance(debt.model)
+        limit = tolerance(output[0].dtype, debt.device)
     if debt.last is not None and relative_errors(_at_last_token(output[0], debt.real), debt.last).median() > limit:
         raise ValueError(
             f"packattn: this cache's batch ran packed, and the model or the batch has changed since. {ASK}"

@@ -30,7 +30,12 @@ def without_pooled(output: Any, starts: Tensor) -> Any:
     pooled = (
         output.get("pooler_output") if is_named else output[1] if isinstance(output, tuple) and output[1:] else None
     )
-    if not isinstance(pooled, Tensor) or pooled.dim() != 2 or pooled.shape[0] != starts.shape[0]:
+    if (
+        not isinstance(pooled, Tensor)
+        or not pooled.is_floating_point()
+        or pooled.dim() != 2
+        or pooled.shape[0] != starts.shape[0]
+    ):
         return output
     pooled = pooled.masked_fill(starts.any(1, keepdim=True).to(pooled.device), torch.nan)
     if not is_named:

@@ -60,7 +60,7 @@ NOISY_HOOKS = _modules("", "transformers.integrations.neftune")
 # Whose functions a modelling module may hold.
 LIBRARIES = (
     *_modules("", "causal_conv1d einops fla flash_attn huggingface_hub kernels liger_kernel mamba_ssm packattn torch"),
-    *_modules("", "transformers typing_extensions " + " ".join(sys.stdlib_module_names)),
+    *_modules("", "accelerate transformers typing_extensions " + " ".join(sys.stdlib_module_names)),
 )
 # The forwards of a whole model that compute its loss from its labels, as transformers' own do.
 HEADS = (*PLUMBING, *_modules("", "transformers liger_kernel.transformers.model trl.models.utils trl.trainer.utils"))

@@ -11,18 +11,21 @@ def _types(names: str) -> frozenset[str]:
 
 # The text backbones that `packattn_auto` packs. tests/hf/sweep.py checks each, and finds those that are missing.
 PACKED = _types("""
-    afmoe albert apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bert bert-generation
-    biogpt bitnet camembert codegen cohere cohere2 cohere2_moe cohere_compass_text ctrl cwm data2vec-text dbrx
-    deepseek_v2 deepseek_v3 deepseek_v32 diffllama distilbert dory dots1 dots3_note_text electra emu3_text_model ergo
+    afmoe albert align_text_model altclip_text_model apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid
+    bamba beam bert bert-generation biogpt bitnet camembert chinese_clip_text_model clap_text_model codegen cohere
+    cohere2 cohere2_moe cohere_compass_text cosmos3_edge_text ctrl cwm data2vec-text dbrx deepseek_v2 deepseek_v3
+    deepseek_v32 diffllama distilbert dory dots1 dots3_note_text electra embedding_gemma2_text emu3_text_model ergo
     ernie ernie4_5 ernie4_5_moe esm esmc eurobert exaone exaone4 exaone_moe falcon falcon_h1 flex_olmo flint gemma
-    gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2
-    gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared
-    gte helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4 hyperclovax internlm3 iquestcoder jais2 jetmoe
-    jina_embeddings_v3 kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mamba2
-    mellum mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral
-    mllama_text_model modernbert modernbert-decoder moshi nanochat nemotron nemotron_h neomme nomic_bert olmo olmo2
-    olmo3 olmo_hybrid olmoe opt param2moe persimmon phi phi3 phimoe qwen2 qwen2_5_vl_text qwen2_moe qwen2_vl_text
-    qwen3 qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl_moe_text qwen3_vl_text qwen4_exp_text
+    gemma2 gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite glm4v_moe_text
+    glm4v_text glm_moe_dsa glm_ocr_text gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite4_vision_text
+    granite_docling_text granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared gte helium hrm_text
+    hunyuan_v1_dense hunyuan_v1_moe hy_v3 hy_v4 hyperclovax internlm3 iquestcoder jais2 jetmoe jina_embeddings_v3
+    kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mamba2 mellum
+    mimo_v2_flash minicpm3 minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mistral4 mixtral
+    mllama_text_model modernbert modernbert-decoder molmo2_text molmo3_text moshi muse_glimmer_text muse_spark_text
+    nanochat nemotron nemotron_h neomme nomic_bert olmo olmo2 olmo3 olmo_hybrid olmoe opt paddleocr_vl_text param2moe
+    persimmon phi phi3 phimoe qwen2 qwen2_5_omni_text qwen2_5_vl_text qwen2_moe qwen2_vl_text qwen3 qwen3_5_moe_text
+    qwen3_5_text qwen3_moe qwen3_next qwen3_omni_moe_text qwen3_vl_moe_text qwen3_vl_text qwen4_exp_text
     qwen4_moe_text qwen4_text roberta roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open
     stablelm starcoder2 ultrabert vaultgemma whisper xlm-roberta xlm-roberta-xl xmod youtu zamba2
 """)

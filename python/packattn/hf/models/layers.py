@@ -44,8 +44,8 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
     for hook in (*global_hooks(), *hooks):
         found.check_code(hook, allow_list.HOOKS, "hook", model)
     for name in found.homes:
-        for function in vars(sys.modules[name[:-1]]).values():
-            if isinstance(function, FunctionType):
+        for key, function in tuple(vars(sys.modules[name[:-1]]).items()):
+            if isinstance(function, FunctionType) and not key.startswith("__"):  # Dynamo keeps its graphs here too.
                 found.check_code(function, allow_list.LIBRARIES, "function", model)
     found.visit(modules, model, False)
     if model.training:
