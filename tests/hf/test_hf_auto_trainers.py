@@ -1,6 +1,7 @@
 """Unchanged training scripts under `packattn_auto`: eager attention's loss and gradients, from fewer tokens."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -153,8 +154,10 @@ def test_the_usual_tools_stay_on_the_allow_list(tool, tmp_path):
         model.forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast("cpu", enabled=False)(model.forward))
     else:
         # They run only on a GPU, so this asks the allow-list.
-        pytest.importorskip("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model, rope=False)
-        assert "forward" in vars(model.model.norm) and not walk(model.model, model.model.children()).obstacle
+        with mock.patch.dict(vars(transformers.models.llama.modeling_llama)):
+            pytest.importorskip("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model)
+            for each in (model.model, make("packattn_auto").model):
+                assert "Liger" in each.norm.forward.__qualname__ and not walk(each, each.children()).obstacle
         return
     batch = labelled(padded(SEQUENCES))
     assert_exact(model(**batch).loss, default(**batch).loss)

@@ -1,10 +1,9 @@
 """Makes a Python import packattn as soon as it has imported transformers' models, and print its savings at exit.
 
 Every Python under `python -m packattn run` starts with this file, even an old one that lacks packattn. So it imports
-only what the interpreter has built in or already loaded, and its signatures hold strings.
+only what the interpreter has already loaded, and its signatures hold strings.
 """
 
-import atexit
 import os
 import sys
 
@@ -49,6 +48,8 @@ def import_if_present(name: str) -> None:
 
 def register() -> None:
     """A packattn that cannot load here, such as one built for another Python, must not take transformers with it."""
+    import atexit
+
     try:
         import_if_present("packattn")
     except Exception as error:
