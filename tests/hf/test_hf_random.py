@@ -50,7 +50,7 @@ def draw_case(draw):
     family = draw.choice(list(FAMILIES))
     is_decoder = FAMILIES[family][1] is not AutoModelForMaskedLM
     adapters = ["LoRA", "LoRA", "prompt tuning", "prefix tuning"] if family in ("dense", "experts") else []
-    return SimpleNamespace(
+    case = SimpleNamespace(
         family=family,
         is_decoder=is_decoder,
         first=2 * (family == "encoder from 2"),
@@ -63,6 +63,10 @@ def draw_case(draw):
         filler=draw.choice([0, 1]),
         rows=[[draw.choice([1, 2, 5, 9, 14]) for _ in range(draw.randint(2, 4))] for _ in range(draw.randint(1, 2))],
     )
+    if case.dense and all(length == 1 for row in case.rows for length in row[:-1]):
+        # Positions that only repeat are a picture's, under a mask that lets them see each other.
+        case.rows[0][0] = 2
+    return case
 
 
 def draw_document(length, case, config, draw):

@@ -24,6 +24,7 @@ from packattn.hf.batch.call import Call, Notes, has_tokens_of, read_within
 from packattn.hf.batch.marks import MARKS, each_mask, find_tokens, given_cache
 from packattn.hf.masks.forms import FORMS
 from packattn.hf.masks.planned import PackattnMask
+from packattn.hf.masks.routing import routed, takes_route
 from packattn.hf.models import families
 from packattn.hf.models.hybrids import Route
 from packattn.hf.models.layers import walk
@@ -31,7 +32,7 @@ from packattn.hf.models.profile import chosen_backend, profile_of
 from packattn.hf.models.signature import Signature
 from packattn.hf.patch.masks import refuse_packattn_masks
 from packattn.hf.patch.running import is_generating, thread
-from packattn.hf.reason import Reason, refuse
+from packattn.hf.reason import Reason
 
 Forward = Callable[..., Any]
 WHOLE_GRAPH = (
@@ -53,6 +54,7 @@ class Step(NamedTuple):
     """Why `packattn_auto` runs it as given."""
     packing: Packing | None = None
     compiled: Forward | None = None
+    noise: Noise | None = None
 
 
 @dynamo.never_a_graph_of_its_own
@@ -76,11 +78,10 @@ def run(model: Any, forward: Forward, signature: Signature, args: tuple[Any, ...
         dynamo.allow_side_effects_under_checkpoint()
     try:
         thread.call = step.run if _is_followed(step.run, outer) else outer
-        if step.packing is None and step.compiled is None:
-            output = forward(model, *args, **kwargs)
-        else:
-            with _noise(step):
-                output = (step.compiled or _call)(forward, model, *args, **kwargs)
+        with step.noise or contextlib.nullcontext():
+            output = (
+                step.compiled(forward, model, *args, **kwargs) if step.compiled else forward(model, *args, **kwargs)
+            )
     finally:
         thread.call = outer
         for hook in step.run.notes.hooks:
@@ -91,11 +92,6 @@ def run(model: Any, forward: Forward, signature: Signature, args: tuple[Any, ...
 @torch.compiler.disable
 def _break_graph() -> None:
     pass
-
-
-@dynamo.never_a_graph_of_its_own
-def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
 
 
 @hide_from_dynamo
@@ -133,14 +129,16 @@ def _prepare(model: Any, signature: Signature, given: dict[str, Any], in_compile
 
     call = _admit(call)
     if reason is not None or layers is None:
-        return _finish(call, _route(call, tokens.device), reason)
+        return _finish(call, routed(call, tokens.device), reason)
     packing = pack(call, layers, in_compiled or model.packattn_state.compiled is not None)
     if packing.on_default:
         return _finish(call, _on_default(call), packing.reason, packing)
-    routed = _route(packing.row or call, tokens.device)
-    if packing.row is not None and isinstance(route := routed.inputs.get("seq_idx"), Route):
+    if packing.row is None:
+        return _finish(call, routed(call, tokens.device), packing.reason, packing)
+    row = routed(packing.row, tokens.device, is_within_budget=True)
+    if isinstance(route := row.inputs.get("seq_idx"), Route):
         route.mark_dynamic()
-    return _finish(call, routed, packing.reason, packing)
+    return _finish(call, row, None, packing)
 
 
 def _on_default(call: Call) -> Call:
@@ -163,64 +161,23 @@ def _admit(call: Call) -> Call:
     if batch.starts is not None and batch.form != "split":
         refusals.make(refusals.of_model(call.model, call.profile, batch.starts))
         if call.signature.shipped and not call.profile.has_parts:
-            refusals.make(refusals.of_backbone(call.profile, call.signature, inputs, batch, _takes_route(call)))
+            refusals.make(refusals.of_backbone(call.profile, call.signature, inputs, batch, takes_route(call)))
     return call
 
 
-def _takes_route(call: Call) -> bool:
-    """Only a model's own code can fill a cache."""
-    assert call.batch is not None
-    batch = call.batch
-    if (
-        not call.runs_layers()
-        or not families.is_hybrid(call.profile.config)
-        or batch.starts is None
-        or batch.is_dense()
-    ):
-        return False
-    is_marked = batch.has_boundaries or call.outermost().given.get("position_ids") is not None
-    return not call.asks_for_cache() and (is_marked or call.profile.is_auto or not call.may_use_cache())
-
-
-def _route(call: Call, device: torch.device) -> Call:
-    """Put a hybrid's layers on packattn's operators, and skip a selection of keys. Neither can fill a cache."""
-    batch, config, changes = call.batch, call.profile.config, {}
-    assert batch is not None
-    if _takes_route(call) and (paths := FORMS[batch.form].paths(batch, device)) is not None:
-        changes = {"seq_idx": Route(paths), "use_cache": False}
-    if call.runs_layers() and (budget := families.key_budget(config)) is not None:
-        earlier = FORMS[batch.form].earlier(batch, device)
-        remedy = 'Use attn_implementation="packattn_auto" or "sdpa", with one text a row'
-        if earlier is None or call.asks_for_cache():
-            cause = "selects keys, which packattn cannot do with a cache, a 4-D mask or a split batch"
-            raise ValueError(f"packattn: {config.model_type} {cause}. {remedy}")
-        if call.given is not call.inputs:  # `pack` has checked its own row.
-            cause = f"selects {budget} keys for each query, and packattn cannot select within a longer document"
-            refuse(earlier >= budget, f"{config.model_type} {cause}. {remedy}")
-        changes["use_cache"] = False
-    return call if len(changes) == 0 else call.with_inputs(call.inputs | changes, batch)
-
-
 def _finish(call: Call, run: Call, reason: Reason | None = None, packing: Packing | None = None) -> Step:
-    """Choose the graph, if `packattn.compile` has been called."""
-    compile, batch = call.model.packattn_state.compiled, run.batch
-    assert batch is not None
+    state, batch, tokens, noise = call.model.packattn_state, run.batch, find_tokens(run.inputs), None
+    assert call.batch is not None and batch is not None and tokens is not None
+    if packing is not None:
+        noise = Noise(packing.layers, state, tokens.device, tokens.shape[1] / call.batch.shape[1])
     is_innermost = call.signature.shipped or not call.model.packattn_has_shipped_forward
-    if torch.compiler.is_compiling() or compile is None or not is_innermost or call.asks_for_cache():
-        return Step(call, run, reason, packing)
-    if reason == decide.TRACED or (packing is not None and batch.shape == (1, 1)):
-        return Step(call, run, reason, packing)
+    is_eager = torch.compiler.is_compiling() or state.compiled is None or not is_innermost or call.asks_for_cache()
+    # A row of one token would get a graph of its own.
+    if is_eager or reason == decide.TRACED or (packing is not None and batch.shape == (1, 1)):
+        return Step(call, run, reason, packing, None, noise)
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), call.model.training
     kind = *modes, run.on_default, batch.form, batch.real is None, batch.mask is None
-    return Step(call, run, reason, packing, compile(kind))
-
-
-@hide_from_dynamo
-def _noise(step: Step) -> contextlib.AbstractContextManager[None]:
-    call, tokens = step.call, find_tokens(step.run.inputs)
-    if step.packing is None or call.batch is None or tokens is None:
-        return contextlib.nullcontext()
-    return Noise(step.packing.layers, call.model.packattn_state, tokens.device, tokens.shape[1] / call.batch.shape[1])
+    return Step(call, run, reason, packing, state.compiled(kind), noise)
 
 
 @hide_from_dynamo
@@ -233,11 +190,9 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
         _check_masked(step)
     if outer is not None and outer.batch is not None and outer.batch.shape == batch.shape:
         applied = batch.starts if run.on_default or (packing is not None and packing.row) else call.notes.applied
-        if applied is not None:
-            outer.notes.applied, outer.notes.checked = (
-                applied if outer.notes.applied is None else outer.notes.applied,
-                True,
-            )
+        outer.notes.checked |= applied is not None
+        if outer.notes.applied is None:
+            outer.notes.applied = applied
 
     is_unfilled = run.inputs.get("use_cache") is False and batch.form == "rows" and call.runs_layers()
     if packing is not None and packing.placement is not None:

@@ -29,10 +29,9 @@ class Savings:
             lines += [f"{what} in {count:,} of the batches: {reason}" for reason, count in reasons.most_common()]
         return "\n".join(lines)
 
-    def __iadd__(self, other: "Savings") -> "Savings":
+    def add(self, other: "Savings") -> None:
         for name, value in vars(other).items():
             vars(self)[name] += value
-        return self
 
 
 @dataclass

@@ -87,7 +87,7 @@ def is_causal(call: Call, layers: Layers) -> bool:
 
 
 def _builds_two_way_masks(model: Any) -> bool:
-    return any("create_bidirectional_mask" in vars(sys.modules[name[:-1]]) for name in model_homes(type(model)))
+    return any("create_bidirectional_mask" in vars(sys.modules[name[:-1]]) for name in model_homes(model))
 
 
 def why_rows_differ(call: Call, layers: Layers) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packattn.compat.torch import hide_from_dynamo
 from packattn.hf.models.layers import Layers
 from packattn.hf.state import State
 
@@ -16,6 +17,7 @@ class Noise:
     def __init__(self, layers: Layers, state: State, device: torch.device, ratio: float) -> None:
         self.layers, self.state, self.device, self.ratio = layers, state, device, ratio
 
+    @hide_from_dynamo
     def __enter__(self) -> None:
         if self.layers.neftune is not None:
             # NEFTune divides its noise by the root of a row's length.
@@ -24,6 +26,7 @@ class Noise:
         if self.layers.vouched:
             self.before = self._generators()
 
+    @hide_from_dynamo
     def __exit__(self, error: Any, *_: Any) -> None:
         if self.layers.neftune is not None:
             self.layers.neftune.neftune_noise_alpha = self.alpha

@@ -29,7 +29,7 @@ def record(
             counter[cause.cause if isinstance(cause, Reason) else cause] = 1
     with _lock:
         for total in (vars(model)["packattn_state"].savings, TOTAL):
-            total += batch
+            total.add(batch)
     if unpacked or padded:
         _log(
             type(model).__name__, "runs a batch as it is given" if unpacked else "computes padding", unpacked or padded
@@ -48,7 +48,7 @@ def savings(model: Module, reset: bool = False) -> Savings:
     total = Savings()
     with _lock:
         for each in wrapped_models(model):
-            total += each.packattn_state.savings
+            total.add(each.packattn_state.savings)
             if reset:
                 each.packattn_state.savings = Savings()
     return total

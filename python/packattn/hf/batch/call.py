@@ -77,7 +77,9 @@ class Call(NamedTuple):
         """Whether a mask is for this call's tokens, and not for a vision tower's, say."""
         if self.batch is None or not isinstance(config, (type(self.profile.config), type(self.profile.text_config))):
             return False
-        return rows == self.batch.shape[0] and tokens == self.batch.shape[1]
+        # The compiler would take a number from outside its graph for a constant, and a tensor's size it does not.
+        shape = self.batch.shape if self.batch.starts is None else self.batch.starts.shape
+        return rows == shape[0] and tokens == shape[1]
 
 
 def has_tokens_of(outer: Call, model: Any, inputs: dict[str, Any], shape: tuple[int, int]) -> bool:

@@ -401,9 +401,9 @@ def _under_dense_mask(batch: Batch, readings: list[Reading], dense: Tensor, cach
         roots = segment_starts((_any(marks) & _any([each.roots for each in readings])).cumsum(1), real)
         return marked, (marked & sees_previous) | (roots & sees_earlier)
 
-    # A repeated position may be a picture's. It is a document's only in a row whose mask has missed a plainer boundary.
+    # A repeated position may be a picture's. It is a document's only if the mask has missed a plainer boundary too.
     plain = [each.starts if each.repeats is None else each.starts & ~each.repeats for each in readings]
-    misses_some = find_missed(plain)[1].any(1, keepdim=True)
+    misses_some = find_missed(plain)[1].any()
     marked, missed = find_missed([*plain, _any([each.starts for each in readings]) & misses_some])
     return batch._replace(mask=_cut(batch.mask, missed, cache), starts=starts | marked)
 

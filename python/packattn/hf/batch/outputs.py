@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.utils import ModelOutput
 
+from packattn.hf.batch.cache import DeferredCache
 from packattn.hf.batch.marks import HOLDS_PACK, Batch
 from packattn.hf.reason import UNPACK, refuse
 
@@ -14,7 +15,9 @@ from packattn.hf.reason import UNPACK, refuse
 def mark_caches(output: Any, given: Any, batch: Batch) -> None:
     """Record on the cache that was given, or else on any that is returned, whether it holds a packed row."""
     values = output.values() if isinstance(output, ModelOutput) else output if isinstance(output, tuple) else ()
-    for cache in [each for each in (values if given is None else [given]) if isinstance(each, Cache)]:
+    for cache in values if given is None else [given]:
+        if not isinstance(cache, Cache) or (isinstance(cache, DeferredCache) and cache.debt is not None):
+            continue
         packed = None if batch.starts is None else batch.starts.any()
         if packed is not None and torch.compiler.is_compiling() and cache.is_compileable:
             # The next replay of a CUDA graph would overwrite a tensor that was kept.

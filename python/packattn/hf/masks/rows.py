@@ -39,9 +39,8 @@ def plan(call: Call, batch: Batch, mask: Any, rows: int, tokens: int, arguments:
     return read_mask(rows, tokens, attention_mask=mask, **arguments).planned(batch, _unread(call, batch))
 
 
-def paths(batch: Batch, device: torch.device) -> Plan | None:
-    if batch.starts is None or batch.is_dense():
-        return None
+def paths(batch: Batch, device: torch.device) -> Plan:
+    assert batch.starts is not None
     first, last = document_begins(batch.starts), (token_index(batch.starts) + 1).expand(batch.shape)
     until: Tensor | None = None
     if batch.attending is not None:

@@ -110,10 +110,6 @@ def plan(call: Call, batch: Batch, split: Any, rows: int, tokens: int, arguments
     return PackattnMask(mask.spans, mask.geometry._replace(group=split.group), mask.plan)
 
 
-def paths(batch: Batch, device: torch.device) -> None:
-    return None
-
-
 def earlier(batch: Batch, device: torch.device) -> None:
     return None
 

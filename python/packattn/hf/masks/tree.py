@@ -119,9 +119,9 @@ def along(tree: TreeMask, real: Tensor | None, rows: int, tokens: int, arguments
     return PackattnMask(spans, Geometry(size, selects=asked.geometry.selects, tree=True), planned)
 
 
-def paths(batch: Batch, device: torch.device) -> Plan | None:
-    tree = batch.tree
-    return None if tree is None else plan_tree(tree.cu_seqlens, tree.parents, batch.shape[1], -1, device)
+def paths(batch: Batch, device: torch.device) -> Plan:
+    assert batch.tree is not None
+    return plan_tree(batch.tree.cu_seqlens, batch.tree.parents, batch.shape[1], -1, device)
 
 
 def earlier(batch: Batch, device: torch.device) -> Tensor | None:

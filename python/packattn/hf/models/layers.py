@@ -40,7 +40,7 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
 
     Hooks and modules come and go, and dropout is switched, so this runs for each batch.
     """
-    found = _Walk(model_homes(type(model)), is_hybrid)
+    found = _Walk(model_homes(model), is_hybrid)
     for hook in (*global_hooks(), *hooks):
         found.check_code(hook, allow_list.HOOKS, "hook", model)
     for name in found.homes:
@@ -55,10 +55,9 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
     return Layers(found.obstacle, noise, *sets, found.neftune, found.is_sharded or _is_sharded(type(model)))
 
 
-@functools.cache
-def model_homes(cls: Any) -> tuple[str, ...]:
-    """The modelling modules of a model class, in the allow-list's form."""
-    return tuple(dict.fromkeys(f"{base.__module__}." for base in shipped_classes(cls)))
+def model_homes(model: Any) -> tuple[str, ...]:
+    """The modelling modules of a model, in the allow-list's form."""
+    return tuple(dict.fromkeys(f"{base.__module__}." for base in shipped_classes(type(model))))
 
 
 class _Walk:
@@ -76,7 +75,8 @@ class _Walk:
         for module in modules:
             if module is None:
                 continue
-            cls, own = type(module), vars(module)
+            cls: Any = type(module)
+            own = vars(module)
             covers = is_covered
             if not _is_listed(cls, cls.forward, self.homes):
                 covers = self.check_class(module, parent, is_covered)
@@ -123,7 +123,7 @@ class _Walk:
                 self.obstacle = Reason(cause, "Load the model with use_kernels=False")
             forwards = forwards[1:-1]
         for forward in forwards:
-            known = _forward_homes(type(module))
+            known = _forward_homes(module.__class__)
             if isinstance(forward, MethodType) and forward.__self__ is not module:
                 known = allow_list.PLUMBING
             self.check_code(forward, known, "forward", module)

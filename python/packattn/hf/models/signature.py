@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from packattn.compat.torch import hide_from_dynamo
 from packattn.hf.models.allow_list import is_known_head
 
 SHIPPED = ("transformers.models.", "transformers.modeling_layers")
@@ -37,6 +38,7 @@ class Signature(NamedTuple):
                 declared += inherited or ["position_ids"]
         return Signature(tuple(positional), tuple(declared), shipped, known)
 
+    @hide_from_dynamo
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.positional, args, strict=False)), **kwargs}
 

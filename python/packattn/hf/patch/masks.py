@@ -55,29 +55,30 @@ def positions_to_search(config: Any, attention_mask: Any, position_ids: Tensor |
         return position_ids
     if name == AUTO and (call.on_default if call is not None else len(thread.generating) > 0):
         return position_ids
-    marks = {"attention_mask": attention_mask, "position_ids": position_ids}
     if call is None or call.batch is None:
         # As for a static cache, whose masks `generate` builds before it calls the model.
         check_no_segments(attention_mask, "segment ids are lost in a mask that is built outside the model")
         if name == AUTO and call is None and isinstance(position_ids, Tensor) and position_ids.dim() == 2:
-            shape = (
-                max(len(position_ids), len(attention_mask) if isinstance(attention_mask, Tensor) else 1),
-                position_ids.shape[1],
-            )
-            if (starts := read_batch(marks, shape, position_ids.device, strict=False).starts) is not None:
-                refuse(
-                    starts, "a mask that is built outside the model is not told where documents start. Call the model"
-                )
+            _check_unpacked(attention_mask, position_ids)
         return None
     batch = call.notes.batch or call.batch
     if not call.signature.shipped and batch.form == "rows":
         # This forward may have made marks of its own.
+        marks = {"attention_mask": attention_mask, "position_ids": position_ids}
         made = [mark for name, mark in marks.items() if isinstance(mark, Tensor) and mark is not call.inputs.get(name)]
         if made and all(mark.shape[-1] == batch.shape[1] for mark in made):
             marks["cache"], profile = given_cache(call.inputs), call.profile
             read = read_batch(marks, batch.shape, made[0].device, profile.first_position, strict=not profile.is_auto)
             call.notes.batch = read.within(batch)
     return None
+
+
+def _check_unpacked(mask: Any, positions: Tensor) -> None:
+    """The default backend's mask is built next, and with a mask or a cache it would ignore these positions."""
+    shape = max(len(positions), len(mask) if isinstance(mask, Tensor) else 1), positions.shape[1]
+    marks = {"attention_mask": mask, "position_ids": positions}
+    if (starts := read_batch(marks, shape, positions.device, strict=False).starts) is not None:
+        refuse(starts, "a mask that is built outside the model is not told where documents start. Call the model")
 
 
 def refuse_packattn_masks(*arguments: Any) -> None:

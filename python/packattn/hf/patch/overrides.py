@@ -40,15 +40,16 @@ def _generate(model: Any, generate: Forward, /, *args: Any, **kwargs: Any) -> An
     given = {"input_ids": tokens} if isinstance(tokens, Tensor) and not tokens.is_floating_point() else {}
     reason = "generate continues one document a row, as a cache that holds tokens does"
     marks = one_text_a_row(model, given | kwargs, reason)
-    kwargs, before = {name: marks[name] for name in kwargs if name in marks}, thread.generating
+    kwargs, before = {name: marks[name] for name in kwargs if name in marks}, (thread.call, thread.generating)
     if backend != AUTO:
         return generate(*args, **kwargs)
     record(model, 0, 0, unpacked=CACHE)
     try:
+        thread.call = None
         thread.generating = tuple(each for each in model.modules() if isinstance(each, PreTrainedModel))
         return generate(*args, **kwargs)
     finally:
-        thread.generating = before
+        thread.call, thread.generating = before
 
 
 def _init_continuous_batching(model: Any, init: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +132,7 @@ def _enable_checkpointing(model: Any, enable: Forward, /, *args: Any, **kwargs: 
     """A selective policy that saves SDPA's output, as TRL's does, saves packattn's too."""
 
     def extended(options: Any) -> Any:
-        contexts = options.get("context_fn") if isinstance(options, dict) else None
+        contexts: Any = options.get("context_fn") if isinstance(options, dict) else None
         if getattr(contexts, "func", None) is not create_selective_checkpoint_contexts or not contexts.args:
             return options
         policy, *rest = contexts.args

@@ -8,6 +8,7 @@ of the caller's either. So each thread keeps the call that it is running, and on
 import threading
 from typing import Any
 
+from packattn.compat.torch import hide_from_dynamo
 from packattn.hf.batch.call import Call
 
 
@@ -22,6 +23,7 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+@hide_from_dynamo
 def is_generating(model: Any) -> bool:
     return any(each is model for each in thread.generating)
 

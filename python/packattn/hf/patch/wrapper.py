@@ -40,8 +40,9 @@ class Wrapped:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The subclass cannot be imported by name, so a pickle or a copy is of the original, and is wrapped again."""
-        attributes, *rest = super().__reduce_ex__(2)[2:]
-        state = {name: value for name, value in attributes.items() if name != "packattn_state"}, *rest  # type: ignore
+        reduced: Any = super().__reduce_ex__(2)
+        attributes, *rest = reduced[2:]
+        state = {name: value for name, value in attributes.items() if name != "packattn_state"}, *rest
         if "packattn_wraps" not in vars(type(self)):
             return copyreg.__newobj__, (type(self),), *state  # type: ignore[attr-defined]
         return object.__new__ if isinstance(self, PreTrainedModel) else _new_wrapped, (self.packattn_wraps,), *state
