@@ -115,7 +115,7 @@ def judge(build, has_labels):
                 compare(name, actual, right[name])
         model = build("packattn_auto")
         packattn.ignore_padding(model)
-        model(**BATCHES[0])
+        model(**BATCHES[0], use_cache=False)
         saved = packattn.savings(model)
         if not saved.unpacked and not saved.unshared:
             check_noise(build)

@@ -282,7 +282,7 @@ def test_gemma3_pictures_see_both_ways():
     config = tiny_config("gemma3", mm_tokens_per_image=9)
     config.vision_config.update({"image_size": 12, "patch_size": 2})
     model, eager = (build(config, name, AutoModelForImageTextToText) for name in ("packattn_auto", "eager"))
-    batch = padded(with_pictures(config, 9), "left")
+    batch = padded(with_pictures(config, 9), "left") | {"use_cache": False}
     kinds = (batch["input_ids"] == config.image_token_id).long()
     assert_like_eager(model, eager, batch | {"token_type_ids": kinds, "pixel_values": torch.randn(2, 3, 12, 12)}, 42)
     text = padded(SEQUENCES)
@@ -318,7 +318,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "fac
     ("models", "inputs", "reason"),
     [
         (lambda: pair("recurrent_gemma"), {}, "recurrent"),
-        (shifted, {}, "cannot tell whether the layer Shift mixes tokens"),
+        (shifted, {}, "cannot tell whether the layer Shift from test_hf_auto mixes tokens"),
         (siglip, {}, "type siglip_text_model"),
         (lambda: pair("marian"), {}, "type marian"),
         (lambda: pair("bart", AutoModelForSeq2SeqLM), {"decoder_input_ids": TWINS["input_ids"]}, "type bart"),

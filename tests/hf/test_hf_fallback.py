@@ -8,14 +8,21 @@ import torch
 from shrink import tiny_config
 from test_hf_auto import DISTINCT, computed, labelled, pair
 from test_hf_refusals import refused
-from test_hf_scripts import LEFT, RIGHT
-from tiny import alone, assert_exact, build, count_calls, gradients, pack, random_documents, without
+from test_hf_scripts import LEFT, MASK, RIGHT
+from tiny import alone, assert_exact, build, gradients, pack, random_documents, without
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel.scatter_gather import gather
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, DynamicCache
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    DynamicCache,
+)
 from transformers.masking_utils import create_causal_mask
 
 import packattn
+from packattn.hf.models.families import TURNS_KEYS
 
 DOCUMENTS = random_documents()
 PACKED = without(pack(DOCUMENTS), "labels")
@@ -41,33 +48,55 @@ def test_a_decoding_loop_that_never_asks_for_its_cache(name, batch):
     assert_exact(actual, expected)
     if name != "qwen3_next":  # Its cache is changed in place.
         assert_exact(gradients(model, actual.sin().sum()), gradients(default, expected.sin().sum()))
-    # From then on the first call fills the cache itself, and training is still packed.
-    with count_calls("attend") as attend:
-        assert_exact(decode(model, batch), expected)
-    assert not attend.calls
-    computed(model)
-    model(**labelled(RIGHT))
+
+
+def states(cache, only_real):
+    kept = (LEFT["attention_mask"] == 1) | (not only_real)
+    parts = [each.transpose(1, 2) for layer in cache.layers for each in (layer.keys, layer.values)]
+    return torch.cat([each[kept[:, -each.shape[1] :]].flatten() for each in parts])
+
+
+@pytest.mark.parametrize("name", [*sorted(TURNS_KEYS), "gemma3", "deepseek_v3", "yarn"])
+def test_the_default_cache_is_the_one_of_its_own_call(name):
+    yarn = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
+    model, default = pair("llama", rope_parameters=yarn) if name == "yarn" else pair(name)
+    is_eager = default.config._attn_implementation == "eager"
+    if is_eager:  # Only then is its left padding packed.
+        packattn.ignore_padding(model)
+    ours, theirs = (each(**LEFT).past_key_values for each in (model, default))
+    assert 0 < computed(model) < LEFT["input_ids"].numel()
+    model.get_input_embeddings().weight.data *= 2
+    assert type(ours) is DynamicCache and vars(ours).keys() == vars(theirs).keys()
+    assert_exact(states(ours, is_eager), states(theirs, is_eager))
+
+
+def test_an_outer_model_that_makes_the_default_cache_itself():
+    model, default = pair("idefics3", AutoModelForImageTextToText)
+    ours, theirs = (each(**labelled(RIGHT)) for each in (model, default))
     assert computed(model) == DISTINCT
+    assert_exact(ours.loss, theirs.loss)
+    assert_exact(*(each.past_key_values.layers[1].keys.transpose(1, 2)[MASK] for each in (ours, theirs)))
 
 
 @pytest.mark.parametrize(
-    "use", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache)), list], ids=["copy", "pickle", "list"]
+    "use", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))], ids=["copy", "pickle"]
 )
 @torch.no_grad()
-def test_the_default_cache_is_a_real_one(use):
-    with torch.autocast("cpu", torch.bfloat16):
-        ours, theirs = (model(**LEFT).past_key_values for model in pair("llama"))
-    for mine, other in zip(use(ours), theirs, strict=True):
-        assert mine[0].equal(other[0]) and mine[1].equal(other[1])
-    assert type(ours) is DynamicCache
-
-
-def test_a_default_cache_cannot_be_filled_once_the_model_has_changed():
-    model = pair("llama")[0]
-    cache = model(**LEFT).past_key_values
-    model.model.layers[0].mlp.up_proj.weight.data *= 1.1
-    with refused("has changed since. Pass use_cache=True"):
+def test_a_hybrid_that_is_given_labels_fills_its_cache_when_that_is_used(use):
+    model, default = pair("qwen3_next")
+    ours, theirs = (each(**labelled(LEFT), return_dict=False)[2] for each in (model, default))
+    assert computed(model) < LEFT["input_ids"].numel() and "Deferred" in repr(ours)
+    assert_exact(use(ours).layers[1].keys, theirs.layers[1].keys)
+    cache = model(**labelled(LEFT)).past_key_values
+    model.model.layers[0].input_layernorm.weight.data += 0.1
+    with refused("has changed since.*Pass use_cache=True"):
         cache.get_seq_length()
+
+
+@pytest.mark.parametrize("backend", ["packattn", "packattn_auto"])
+def test_a_hybrids_tuple_holds_its_cache(backend):
+    hidden, cache = build(tiny_config("qwen3_next"), backend, AutoModel)(**LEFT, return_dict=False)
+    assert hidden.shape[1] == cache.get_seq_length() == 23
 
 
 def replicate(module):
@@ -246,6 +275,28 @@ def test_a_traced_model_holds_no_op_of_packattns_and_takes_other_batches(trace):
     if trace != "jit":
         with pytest.raises(RuntimeError, match="packed documents would mix"):
             traced(LEFT["input_ids"], LEFT["attention_mask"] * (1 + (torch.arange(23) > 19)))
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_onnx(name):
+    pytest.importorskip("onnxscript")
+    model, default = map(Logits, pair(name, layers=1))
+    exported = torch.onnx.export(model.eval(), tuple(RIGHT.values()), verbose=False)
+    evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator(exported.model_proto)
+    (logits,) = evaluator.run(None, {"ids": LEFT["input_ids"].numpy(), "mask": LEFT["attention_mask"].numpy()})
+    real = LEFT["attention_mask"] == 1
+    assert_exact(torch.from_numpy(logits)[real], default(*LEFT.values())[real])
+
+
+@pytest.mark.parametrize("batch", [LEFT, RIGHT, labelled(RIGHT)], ids=["left", "right", "labels"])
+def test_batched_gradients(batch):
+    def jacobian(model, index):
+        logits, weight = model(**batch).logits[:, index, 5], model.model.layers[0].mlp.up_proj.weight
+        return torch.autograd.grad(logits, weight, torch.eye(7), is_grads_batched=True)[0]
+
+    model, default = pair("llama", layers=1)
+    assert_exact(jacobian(model, 3), jacobian(default, 3))
+    assert jacobian(model, -1).isnan().any() == ("labels" in batch)
 
 
 def test_gradients_for_each_sample():

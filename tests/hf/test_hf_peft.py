@@ -68,7 +68,8 @@ def adapt(model, method, folder):
 
 
 @pytest.mark.parametrize("method", [*(each.value for each in peft.PeftType), *VARIANTS])
-def test_each_method_on_both_padding_sides(method, tmp_path):
+def test_each_method_on_both_padding_sides(method, tmp_path, monkeypatch):
+    monkeypatch.setattr("peft.tuners.boft.layer.get_fbd_cuda", lambda: None)  # It would build a CUDA extension.
     # PVeRA draws noise in training, and Poly's router does.
     models = [adapt(model, method, tmp_path).train(method not in ("PVERA", "POLY")) for model in pair("llama")]
     extra = {"task_ids": torch.arange(7) % 2} if method in ("POLY", "MULTITASK_PROMPT_TUNING") else {}

@@ -6,14 +6,17 @@ import logging
 
 import pytest
 import torch
+import torch.nn.utils._per_sample_grad
 import transformers
 from shrink import tiny_config
 from test_hf_auto import DISTINCT, REAL, SEQUENCES, TWINS, Shift, computed, labelled, pair
+from test_hf_packing import with_pictures
 from test_hf_refusals import refused
 from test_hf_trainers import DOCUMENTS, assert_same, options, tokenizer, train  # noqa: F401
 from tiny import assert_exact, build, count_calls, gradients, pack, padded, random_documents, relative_error
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification
 
 import packattn
@@ -179,6 +182,43 @@ class Flip(nn.Module):
         return hidden + hidden.flip(1)
 
 
+def test_a_cached_loss_replays_each_chunk_with_its_own_dropout_while_the_model_learns():
+    model, chunks = pair("bert", AutoModel)[0].train(), [padded(SEQUENCES[start : start + 2]) for start in (0, 1, 2)]
+    for tokens in (
+        sum(each["input_ids"].numel() for each in chunks),
+        sum(each["attention_mask"].sum() for each in chunks),
+    ):
+        with torch.no_grad():
+            first = [(torch.get_rng_state(), model(**chunk)[0][:, 0]) for chunk in chunks]
+        for chunk, (state, expected) in zip(chunks, first, strict=True):
+            with torch.random.fork_rng():
+                torch.set_rng_state(state)
+                actual = model(**chunk)[0][:, 0]
+            assert actual.equal(expected)
+            actual.sin().sum().backward()
+        assert computed(model) == 2 * tokens
+
+
+def test_a_checkpointed_model_is_run_again_as_it_was_though_it_has_learned_since():
+    def step(model):
+        def loss(batch):
+            return model(**batch)[0][:, 0].sin().sum()
+
+        losses = [checkpoint(loss, batch, use_reentrant=False) for batch in (RIGHT, TWINS)]
+        return sum(gradients(model, each) for each in losses)
+
+    assert_exact(*map(step, pair("bert", AutoModel)))
+
+
+def test_padding_past_the_window_of_a_model_with_pictures():
+    config = tiny_config("gemma3", mm_tokens_per_image=9)
+    config.vision_config.update({"image_size": 12, "patch_size": 2})
+    models = [build(config, name, transformers.AutoModelForImageTextToText) for name in ("packattn_auto", None)]
+    batch, pixels = padded(with_pictures(config, 9, (5, 20))), torch.randn(2, 3, 12, 12)
+    batch |= {"token_type_ids": (batch["input_ids"] == config.image_token_id).long(), "pixel_values": pixels}
+    assert_exact(*(model(**batch).logits for model in models))
+
+
 # Hooks, and layers of the user's
 
 
@@ -251,6 +291,7 @@ CHANGES = {
     "a layer": add(Shift),
     "a layer of torch's": add(encoder_layer),
     "a softmax over tokens": add(lambda: nn.Softmax(1)),
+    "gradients by frequency": lambda model, _: setattr(model.model.embed_tokens, "scale_grad_by_freq", True),
     "a subclass": subclass,
     "a forward": replace_forward,
     "another module's forward": borrow_forward,
@@ -285,6 +326,16 @@ def test_per_sample_hooks_and_global_ones_see_the_rows_and_the_mask():
     computed(model)
     model(**labelled(RIGHT))
     assert computed(model) == DISTINCT
+
+
+def test_gradients_for_each_row_by_expanded_weights():
+    def each_row(model):
+        weight = model.requires_grad_(False).model.layers[0].mlp.up_proj.weight.requires_grad_()
+        per_sample = torch.nn.utils._per_sample_grad.call_for_per_sample_grads(model, batch_size=7)
+        per_sample(**labelled(RIGHT), use_cache=False).loss.backward()
+        return weight.grad_sample
+
+    assert_exact(*map(each_row, pair("llama")))
 
 
 def test_layers_that_have_been_told_to_attend_both_ways():
@@ -407,6 +458,14 @@ def test_a_short_prefix_over_long_prompts_leaves_a_tree_for_each_prompt():
     assert (offsets.diff().tolist(), parents.tolist()) == ([43, 5, 6, 43, 5, 6, 0], [-1, 0, 0, -1, 3, 3, -1])
 
 
+def test_the_head_spreads_its_logits_in_place_wherever_the_copies_lie():
+    model, default = pair("llama", layers=1)
+    for lengths in ((39, 40, 40, 2, 2), (1, 40, 3), (40, 1, 1), (20, 40, 20, 40)):
+        batch = labelled(padded(random_documents(lengths)))
+        real = batch["attention_mask"] == 1
+        assert_exact(model(**batch).logits[real], default(**batch).logits[real])
+
+
 def peak_bytes(run):
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
@@ -427,7 +486,8 @@ def test_the_peak_memory_is_no_more_than_the_default_backends(mode):
             return gradients(model, output.loss) if mode == "backward" else None
 
     ours, theirs = (peak_bytes(functools.partial(run, model)) for model in models)
-    assert ours <= theirs
+    # Two indices a token say where its logits are.
+    assert ours <= theirs + 16 * batch["input_ids"].numel()
 
 
 # Telling the user
@@ -451,12 +511,16 @@ def test_each_reason_is_logged_once_with_its_remedy(caplog):
 def test_check_model_on_a_batch_finds_a_false_claim_and_leaves_no_trace():
     model = pair("llama")[0]
     for batch in (RIGHT, labelled(LEFT), pack(SEQUENCES)):
-        assert packattn.check_model(model, batch=batch) < 1e-5
+        with torch.inference_mode():
+            assert packattn.check_model(model, batch={name: value.clone() for name, value in batch.items()}) < 1e-5
     assert packattn.savings(model) == packattn.Savings()
     with torch.no_grad():
         assert_exact(model(**RIGHT).logits, pair("llama")[1](**RIGHT).logits)
     model.model.layers[0].register_forward_hook(packattn.tokenwise(lambda *call: call[2] + call[2].roll(1, 1)))
     with refused("differs from the default backend's"):
         packattn.check_model(model, batch=RIGHT)
+    for arguments in ((nn.Sequential(model), RIGHT), (model, RIGHT["input_ids"])):
+        with pytest.raises(TypeError, match=r"packattn: \w+ must"):
+            packattn.check_model(arguments[0], batch=arguments[1])
     with refused("uses sdpa attention"):
         packattn.check_model(build(model.config, "sdpa", AutoModelForCausalLM), batch=RIGHT)

@@ -118,12 +118,27 @@ def is_exported_or_transformed(tensor: Tensor) -> bool:
     return is_recorded or _is_jit_tracing() or _is_transforming() or in_forward_mode()
 
 
+def is_onnx_export() -> bool:
+    return torch.compiler.is_exporting() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether this is one gradient for each of several backwards, as under `is_grads_batched`."""
+    return _is_transforming() or _is_legacy_batched(gradient)
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
+
+
 def _has_proxies() -> bool:
     """Whether `make_fx` is recording. Its module takes long to import, and is loaded if so."""
     module = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return module is not None and module.get_proxy_mode() is not None
 
 
+_graph_task = find("torch._C:_current_graph_task_id", "checkpointing a whole model", lambda: -1)
+_is_legacy_batched = find("torch._C:_functorch.is_legacy_batchedtensor", "batched gradients", lambda tensor: False)
 _is_fake = find("torch._subclasses.fake_tensor:is_fake", "running on fake tensors", lambda tensor: False)
 _is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)  # torch 2.16 has no such tracer.
 
@@ -152,6 +167,11 @@ def output_hooks(module: torch.nn.Module) -> list[Any]:
 
 def global_hooks() -> list[Any]:
     return [hook for name in _HOOKS for hook in getattr(torch.nn.modules.module, f"_global{name}").values()]
+
+
+def has_per_sample_weight(attributes: dict[str, Any]) -> bool:
+    """From a module's `vars`: whether `call_for_per_sample_grads` has replaced its weight, as Opacus may."""
+    return type(attributes["_parameters"].get("weight")).__name__ == "ExpandedWeight"
 
 
 def child_modules(attributes: dict[str, Any]) -> Iterable[Any]:

@@ -234,7 +234,10 @@ def _refuse_forward_mode(ctx: Any, *tangents: Any) -> NoReturn:
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> NoReturn:
-    raise NotImplementedError("packattn has no second derivative: its gradients cannot be differentiated again")
+    raise NotImplementedError(
+        "packattn has no second derivative: its gradients cannot be differentiated again. A model under "
+        '"packattn_auto" has one within torch.nn.attention.sdpa_kernel(SDPBackend.MATH)'
+    )
 
 
 # Stands in the graph for a backward op, so that a second derivative is an error and not zero.

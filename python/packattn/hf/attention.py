@@ -184,6 +184,9 @@ def _attend_densely(
             'Use attn_implementation="sdpa" or "eager" for this model'
         )
     key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+    if mask.dtype == torch.bool and bias is None and not softcap and sinks is None:
+        # As it stands, so that a query with no key gets zeros.
+        return scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale).transpose(1, 2).contiguous()
     if not mask.is_floating_point():
         mask = restrict(query.new_zeros(()), mask.bool())
     mask = mask if bias is None else mask + bias

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from packattn.compat import dynamo
 from packattn.compat.torch import hide_from_dynamo, is_abstract
@@ -19,8 +18,8 @@ from packattn.hf.auto.noise import Noise
 from packattn.hf.auto.pack import Packing, pack
 from packattn.hf.auto.savings import record
 from packattn.hf.batch import outputs, refusals
-from packattn.hf.batch.cache import settled, with_deferred_cache
 from packattn.hf.batch.call import Call, Notes, has_tokens_of, read_within
+from packattn.hf.batch.deferred_cache import settled, with_deferred_cache
 from packattn.hf.batch.marks import MARKS, each_mask, find_tokens, given_cache
 from packattn.hf.masks.forms import FORMS
 from packattn.hf.masks.planned import PackattnMask
@@ -190,27 +189,30 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
         _check_masked(step)
     if outer is not None and outer.batch is not None and outer.batch.shape == batch.shape:
         applied = batch.starts if run.on_default or (packing is not None and packing.row) else call.notes.applied
-        outer.notes.checked |= applied is not None
+        outer.notes.checked |= applied is not None or packing is not None
         if outer.notes.applied is None:
             outer.notes.applied = applied
 
-    is_unfilled = run.inputs.get("use_cache") is False and batch.form == "rows" and call.runs_layers()
+    given, is_rows = given_cache(call.given), batch.form == "rows"
     if packing is not None and packing.placement is not None:
-        learns = packing.head is not None and packing.head.learns and torch.is_grad_enabled()
-        output = unpack.restore(call.model, output, packing.placement, learns and packing.evidence is not None)
-    elif not run.on_default and not is_unfilled and batch.form == "rows" and batch.shape[1] > 1:
-        outputs.mark_caches(output, given_cache(call.given), batch)
-    if is_unfilled and call.fills_cache_by_default():
-        layers = None if packing is None else packing.layers
-        is_noisy = call.model.training if layers is None else bool(layers.noise or layers.vouched)
-        is_sharded = layers is not None and layers.is_sharded
-        output = with_deferred_cache(output, call.model, call.given, batch.real, is_noisy, is_sharded)
+        output = unpack.restore(call.model, output, packing, given)
+    if is_rows and call.runs_layers() and run.inputs.get("use_cache") is False and call.fills_cache_by_default():
+        is_sharded = packing is not None and packing.layers.is_sharded
+        output = with_deferred_cache(output, call.model, call.given, batch.real, is_sharded)
+    # An outer model leaves this to its backbone, which under `packattn_auto` may know.
+    may_hold_pack = packing.is_packed if packing is not None else not run.on_default and not call.notes.checked
+    if is_rows and may_hold_pack and batch.shape[1] > 1:
+        outputs.mark_caches(output, given, batch)
     is_innermost = call.signature.shipped and not call.profile.has_parts
-    if is_innermost and batch.form == "rows" and batch.starts is not None and not run.on_default:
+    if is_innermost and is_rows and batch.starts is not None and may_hold_pack:
         output = outputs.without_pooled(output, batch.starts)
     if call.profile.is_auto and not torch.compiler.is_compiling() and step.reason != decide.TRACED:
         _count(step)
-    return output if packing is None else _after_packing(call, packing, output, in_compiled)
+    if packing is not None:
+        _watch(call, packing, output, in_compiled)
+    return_dict = call.given.get("return_dict")
+    wants_tuple = not (call.profile.config.return_dict if return_dict is None else return_dict)
+    return output.to_tuple() if wants_tuple and run.inputs.get("return_dict") else output
 
 
 def _check_masked(step: Step) -> None:
@@ -247,16 +249,13 @@ def _count(step: Step) -> None:
         outer.notes.counted = True
 
 
-def _after_packing(call: Call, packing: Packing, output: Any, in_compiled: bool) -> Any:
+def _watch(call: Call, packing: Packing, output: Any, in_compiled: bool) -> None:
+    """Hook what follows the backbone: the backward, and the head."""
     assert call.batch is not None
     if packing.watched is not None:
-        results: list[Tensor] = unpack.of_tokens(output, call.batch.shape)
+        results = unpack.of_tokens(output, call.batch.shape)
         evidence.watch(results, packing.watched, call.model.packattn_state, packing.evidence)
-    if packing.placement is None:
-        return output
     outer = call.outermost()
     # Under the compiler, hooks that change with each batch would make a new graph for each.
-    if packing.head is not None and not packing.head.is_noisy and outer is not call and not in_compiled:
+    if packing.placement and packing.head and not packing.head.is_noisy and outer is not call and not in_compiled:
         outer.notes.hooks += head.skip_copies(outer, packing.placement)
-    return_dict = call.given.get("return_dict")
-    return output if (call.profile.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

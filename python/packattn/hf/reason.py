@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packattn.compat.torch import assert_async, is_abstract
+from packattn.compat.torch import assert_async, is_abstract, is_onnx_export
 
 UNPACK = "Pad the batch instead, with one sequence a row"
 
@@ -20,6 +20,8 @@ class Reason(NamedTuple):
 
 def refuse(condition: Tensor, message: str, wait: bool = False) -> None:
     """Raise if any of `condition` is true. Under compile, and on a GPU unless `wait`, assert on the device."""
+    if is_onnx_export():  # It has no assertion, nor some of the operators that would lead to one.
+        return
     if is_abstract(condition) or (condition.is_cuda and not wait):
         # CUDA's assertion holds 255 characters.
         assert_async(~condition.any(), f"packattn: {message}"[:254])

@@ -1,6 +1,6 @@
 """What packattn remembers of a model between its calls. `nn.DataParallel`'s replicas share it, and copies do not."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,9 +40,11 @@ class State:
     padding_is_read: bool | None = None
     """What a backward has shown or the user has said, if either has."""
     cache_is_read: bool = False
-    """Whether the script has used a cache that it did not ask for."""
+    """Whether the script has used a `DeferredCache`."""
     quiet: set[Hashable] = field(default_factory=set)
     """The sets of layers and hooks, among those that the user vouches for, which have been seen to draw no noise."""
+    calls: OrderedDict[int, tuple[Any, bool]] = field(default_factory=OrderedDict)
+    """What the model had learned at each of its latest calls, and whether that had gradients on."""
     compiled: Callable[[Hashable], Callable[..., Any]] | None = None
     """From `packattn.compile`: for each kind of call, a compiled function of a `forward`, the model and its inputs."""
 

@@ -29,7 +29,7 @@ def why_default(call: Call, batch: Batch, tokens: Tensor) -> Reason | None:
         return Reason(call.model.packattn_stands_in)
     if is_exported_or_transformed(tokens):
         return TRACED
-    if call.asks_for_cache() or call.may_use_cache():
+    if call.asks_for_cache():
         return CACHE
     if inputs.get("output_attentions"):
         return Reason("it asks for attention weights")
@@ -64,8 +64,8 @@ def why_layers_need_default(call: Call, layers: Layers) -> Reason | None:
         return Reason("the script has turned SDPA's fused kernels off, as second derivatives need")
     if "position_ids" not in call.signature.declared and not families.is_hybrid(config):
         return Reason(f"{call.profile.name} takes no position_ids")
-    if layers.is_sharded and call.fills_cache_by_default() and call.chain()[-1].given.get("labels") is None:
-        return Reason("the model is sharded, and the script may use its cache", "Pass use_cache=False")
+    if call.fills_cache_by_default() and not families.has_plain_cache(config) and not call.has_labels():
+        return Reason("the script may use its cache, which only its own code can fill", "If not, pass use_cache=False")
     return None
 
 
@@ -90,11 +90,11 @@ def _builds_two_way_masks(model: Any) -> bool:
     return any("create_bidirectional_mask" in vars(sys.modules[name[:-1]]) for name in model_homes(model))
 
 
-def why_rows_differ(call: Call, layers: Layers) -> str | None:
+def why_rows_differ(call: Call, layers: Layers, is_quiet: bool) -> str | None:
     """Why tokens with equal inputs may not have equal results and gradients."""
     if layers.noise:
         return f"each row needs its own dropout or noise, in {layers.noise}"
-    if layers.vouched and layers.vouched not in call.model.packattn_state.quiet:
+    if not is_quiet:
         return "a layer or hook of the user's may draw noise"
     given = call.outermost().given.values()
     if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in given):

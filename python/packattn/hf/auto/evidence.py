@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from packattn.compat.torch import at_end_of_backward
+from packattn.compat.torch import at_end_of_backward, is_batched
 from packattn.hf.state import State, wrapped_models
 
 READ = (
@@ -20,7 +20,7 @@ def ignore_padding(model: torch.nn.Module) -> None:
     """Say that nothing reads this model's results at masked tokens, so that `packattn_auto` drops them at once.
 
     It is for inference without labels, where no backward can show it, as in `SentenceTransformer.encode`. A backward
-    that does read them still raises.
+    that does read them still raises. A copy of the model needs the call again.
 
     Args:
         model: The model, or any module that holds it, such as a `PeftModel` or a `SentenceTransformer`.
@@ -44,13 +44,16 @@ def watch(results: Iterable[Tensor], padding: Tensor, state: State, dropped_beca
             result.register_hook(functools.partial(_look, padding, state, dropped_because))
 
 
-def _look(padding: Tensor, state: State, dropped_because: str | None, gradient: Tensor | None) -> None:
+def _look(padding: Tensor, state: State, dropped_because: str | None, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
-        return
-    size = torch.maximum(gradient.amax(-1), -gradient.amin(-1)).detach().reshape(-1, padding.numel())
+        return None
+    size = torch.maximum(gradient.amax(-1), -gradient.amin(-1)).reshape(-1, padding.numel())
     # Under a loss scaler an overflow makes NaN of zeros too. That is not a read, and no evidence of the opposite.
     finite, padding = size.isfinite(), padding.flatten().to(size.device)
     found = finite & (size > 0)
+    if is_batched(gradient):
+        # Nothing can bring these flags to the host, so a read of dropped padding shows as NaN.
+        return gradient * torch.where((found & padding).any(), torch.nan, 1) if dropped_because else None
     flags = torch.stack([(found & padding).any(), found.any() & finite.all()]).to("cpu", non_blocking=True)
     copied = torch.cuda.current_stream(size.device).record_event() if size.is_cuda else None
 
@@ -66,3 +69,4 @@ def _look(padding: Tensor, state: State, dropped_because: str | None, gradient: 
             state.padding_is_read = False
 
     at_end_of_backward(conclude)
+    return None

@@ -18,6 +18,8 @@ from packattn.prefixes.copies import sum_rows
 
 # The least share of the tokens that must have been saved, for a head's work on them to outweigh a copy of the logits.
 WORTH_A_COPY = 1 / 4
+# The fewest rows of logits that are worth a copy of their own.
+LEAST_PIECE = 8
 
 
 class Head(NamedTuple):
@@ -58,10 +60,11 @@ def skip_copies(outer: Call, placement: Placement) -> list[RemovableHandle]:
         return []
     if "forward" in vars(head) or module_hooks(vars(head)):
         return []
-    held: list[Tensor] = []
+    shape, held = placement.shape, list[Tensor]()
+    firsts, ranks = _rank(placement.classes)
 
     def hold_back(module: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
-        if thread.call is not outer or len(args) != 1 or args[0].shape[:-1] != placement.shape:
+        if thread.call is not outer or len(args) != 1 or args[0].shape[:-1] != shape:
             return None
         held.append(args[0])
         return (args[0].detach()[:, :0],)
@@ -69,12 +72,9 @@ def skip_copies(outer: Call, placement: Placement) -> list[RemovableHandle]:
     def compute(module: Any, args: tuple[Any, ...], empty: Tensor) -> Tensor | None:
         if thread.call is not outer or not held:
             return None
-        hidden = held.pop().flatten(0, 1)
-        firsts, ranks = (each.to(hidden.device, non_blocking=True) for each in _rank(placement.classes))
         # The empty result has the dtype that autocast gives.
-        weight, bias = (None if each is None else each.to(empty.dtype) for each in (module.weight, module.bias))
-        distinct = hidden.index_select(0, firsts).to(empty.dtype)
-        return _SpreadLinear.apply(distinct, weight, bias, ranks, placement.shape)
+        operands = (None if each is None else each.to(empty.dtype) for each in (held.pop(), module.weight, module.bias))
+        return _SpreadLinear.apply(*operands, firsts, ranks)
 
     return [head.register_forward_pre_hook(hold_back), head.register_forward_hook(compute, prepend=True)]
 
@@ -86,30 +86,39 @@ def _rank(classes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _SpreadLinear(torch.autograd.Function):
-    """`linear(hidden, weight, bias)[ranks]`, with no second tensor of logits. No rank exceeds its own index."""
+    """`linear(hidden[firsts], weight, bias)[ranks]`, worked out within its own result. The indices are on the host."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ranks: Tensor, shape: Any) -> Tensor:
-        ctx.save_for_backward(hidden, weight, ranks)
-        result = hidden.new_empty(*shape, len(weight))
-        logits = result.view(len(ranks), -1)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, firsts: Tensor, ranks: Tensor) -> Tensor:
+        result = hidden.new_empty(*hidden.shape[:2], len(weight))
+        logits, count, width = result.view(len(ranks), -1), len(firsts), weight.shape[1]
+        indices = firsts.to(hidden.device, non_blocking=True), ranks.to(hidden.device, non_blocking=True)
+        ctx.save_for_backward(hidden, weight, *indices)
+        spare = logits[count:].view(-1)
+        room = spare[: count * width].view(count, width) if len(spare) >= count * width else None
+        distinct = torch.index_select(hidden.flatten(0, 1), 0, indices[0], out=room)
         if bias is None:
-            torch.mm(hidden, weight.T, out=logits[: len(hidden)])
+            torch.mm(distinct, weight.T, out=logits[:count])
         else:
-            torch.addmm(bias, hidden, weight.T, out=logits[: len(hidden)])
-        # From the end, so that no row is overwritten before it is read. Each piece is as large as the hidden states.
-        step = max(hidden.numel() // len(weight), 1)
-        for begin in reversed(range(0, len(ranks), step)):
-            logits[begin : begin + step] = logits.index_select(0, ranks[begin : begin + step])
+            torch.addmm(bias, distinct, weight.T, out=logits[:count])
+        # No rank exceeds its own index. So from the end, the rows past those that are still to be read can be written.
+        end = len(ranks)
+        while (read := int(torch.searchsorted(firsts, end))) < end:
+            begin = max(min(read, end - LEAST_PIECE), 0)
+            if begin == read:
+                torch.index_select(logits[:read], 0, indices[1][begin:end], out=logits[begin:end])
+            else:
+                logits[begin:end] = logits.index_select(0, indices[1][begin:end])
+            end = begin
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, ranks = ctx.saved_tensors
-        summed, needs = sum_rows(gradient.flatten(0, 1), ranks, len(hidden)), ctx.needs_input_grad
+        (hidden, weight, firsts, ranks), needs = ctx.saved_tensors, ctx.needs_input_grad
+        summed, rows = sum_rows(gradient.reshape(len(ranks), -1), ranks, len(firsts)), hidden.flatten(0, 1)
         return (
-            summed @ weight if needs[0] else None,
-            summed.T @ hidden if needs[1] else None,
+            torch.zeros_like(rows).index_copy(0, firsts, summed @ weight).view(hidden.shape) if needs[0] else None,
+            summed.T @ rows.index_select(0, firsts) if needs[1] else None,
             summed.sum(0) if needs[2] else None,
             None,
             None,

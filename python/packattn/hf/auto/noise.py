@@ -24,7 +24,7 @@ class Noise:
             self.alpha = self.layers.neftune.neftune_noise_alpha
             self.layers.neftune.neftune_noise_alpha = self.alpha * math.sqrt(self.ratio)
         if self.layers.vouched:
-            self.before = self._generators()
+            self.before = generator_states(self.device)
 
     @hide_from_dynamo
     def __exit__(self, error: Any, *_: Any) -> None:
@@ -32,9 +32,9 @@ class Noise:
             self.layers.neftune.neftune_noise_alpha = self.alpha
         # The user's word says nothing of noise. Code that leaves torch's generators as they were has drawn none.
         if self.layers.vouched and error is None:
-            is_quiet = all(map(torch.equal, self.before, self._generators()))
+            is_quiet = all(map(torch.equal, self.before, generator_states(self.device)))
             (self.state.quiet.add if is_quiet else self.state.quiet.discard)(self.layers.vouched)
 
-    def _generators(self) -> list[Tensor]:
-        on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
-        return [torch.get_rng_state(), *on_gpu]
+
+def generator_states(device: torch.device) -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]

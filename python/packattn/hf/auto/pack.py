@@ -7,12 +7,14 @@ from torch import Tensor
 
 from packattn.compat.dynamo import mark_dynamic
 from packattn.hf.auto import decide, default, head, tokens
+from packattn.hf.auto.cache import RowCache
 from packattn.hf.auto.head import Head
 from packattn.hf.auto.outer_masks import OuterMasks
 from packattn.hf.auto.placement import Placement, Survey, place, survey
+from packattn.hf.auto.replay import recall
 from packattn.hf.batch.call import Call, Notes
 from packattn.hf.batch.documents import count_within, token_index
-from packattn.hf.batch.marks import BOUNDARIES, Batch, text_positions
+from packattn.hf.batch.marks import BOUNDARIES, CACHES, Batch, text_positions
 from packattn.hf.models import families
 from packattn.hf.models.layers import Layers
 from packattn.hf.reason import Reason
@@ -25,7 +27,8 @@ NO_EVIDENCE = Reason(
     "the script may read its results at masked tokens", "If it does not, call packattn.ignore_padding(model)"
 )
 UNLIKE = Reason("its masked tokens may be read, and only the default backend has its own results for them")
-TWO_WAY, IS_PACKED, HAS_PADDING = Reason("its pictures or prompts see both ways"), Reason("packed"), Reason("padded")
+TWO_WAY = Reason("its pictures or prompts see both ways")
+IS_PACKED, IS_SHIFTED, HAS_PADDING = Reason("packed"), Reason("shifted"), Reason("padded")
 
 
 class Packing(NamedTuple):
@@ -35,6 +38,8 @@ class Packing(NamedTuple):
     reason: Reason | None = None
     """Why it runs as given. If there is none, it has a row."""
     on_default: bool = False
+    is_packed: bool = False
+    """Whether some row holds several documents."""
     row: Call | None = None
     placement: Placement | None = None
     unshared: str | None = None
@@ -45,6 +50,8 @@ class Packing(NamedTuple):
     evidence: str | None = None
     """Why padding is dropped, if any is."""
     head: Head | None = None
+    shifts: Tensor | None = None
+    """`[B, T]`: how much later each token lies in the batch than in the row, if any does."""
 
 
 def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
@@ -53,12 +60,13 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
     given = {name: inputs[name] for name in decide.OF_EACH_TOKEN if isinstance(inputs.get(name), Tensor)}
     given = {name: value.expand(*batch.shape, *value.shape[2:]) for name, value in given.items()}
     device, causal = next(iter(given.values())).device, decide.is_causal(call, layers)
-    differ = decide.why_rows_differ(call, layers)
+    learned = recall(call.model.packattn_state, layers, batch.shape, device)
+    differ = decide.why_rows_differ(call, layers, learned.is_quiet)
     unshared = decide.why_no_tree(call, causal) or differ
     keeps_rows = decide.wants_hidden_states(call) and torch.is_grad_enabled()
 
     kinds, known = tokens.kinds_of(batch, causal, device), head.find(call, causal)
-    evidence, padded = _evidence(call, known)
+    evidence, padded = _evidence(call, known, learned.padding_is_read)
     window = families.window(config)
     unlike = _unlike_default(config, kinds, window)
     exact = kinds.blind & kinds.attending & ~unlike & (not differ)
@@ -68,12 +76,13 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
     needed = kinds.inner | (read & kinds.attending)
     needed = tokens.with_gaps(needed & ~kinds.blind, kinds.starts, window) | needed | exact
     kept = needed if evidence and not keeps_rows else torch.ones_like(needed)
-    positions = tokens.positions_of(call, batch, kinds, share=not unshared)
+    own = tokens.own_positions(call, batch, device)
+    positions = tokens.equivalent_positions(call, own, kinds, share=not unshared)
 
     # Everything that depends on the data goes to the host together.
-    obstacles = _obstacles(call, batch, kinds, positions)
+    obstacles = _obstacles(call, batch, kinds, own)
     obstacles[UNLIKE] = (unlike & (read | (not evidence) | keeps_rows)).any()
-    flags = {HAS_PADDING: ~needed.all(), IS_PACKED: kinds.starts.any()}
+    flags = {HAS_PADDING: ~needed.all(), IS_PACKED: kinds.starts.any(), IS_SHIFTED: (own != positions).any()}
     outer = OuterMasks(batch.mask, kinds.real, kept & ~kinds.blind)
     if outer.intervals:
         obstacles[Reason("its mask is not one interval for each token")] = outer.has_gaps()
@@ -84,25 +93,26 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
 
     padded = padded if HAS_PADDING in true else None
     watched = ~needed if padded in (NOT_YET, NO_EVIDENCE) else None
+    is_packed = IS_PACKED in true
     if reason := next((reason for reason in obstacles if reason in true), None):
-        return Packing(layers, reason, on_default=IS_PACKED not in true, watched=watched)
+        return Packing(layers, reason, not is_packed, is_packed, watched=watched)
     if keeps_rows:
-        return Packing(layers, HIDDEN_STATES, watched=watched)
+        return Packing(layers, HIDDEN_STATES, is_packed=is_packed, watched=watched)
     unshared = unshared or (TWO_WAY.cause if TWO_WAY in true else None)
     placement = place(found, not unshared, device)
     if len(placement.sources) == kept.numel() and not is_compiled:
-        return Packing(layers, padded or NOTHING, watched=watched)
+        return Packing(layers, padded or NOTHING, is_packed=is_packed, watched=watched)
     if placement.dropped is not None:
         watched = placement.dropped
     masks = outer.unpadded(placement) if TWO_WAY in true else None
     row = _row(call, placement, given, positions, masks)
     evidence = evidence if placement.dropped is not None else None
-    return Packing(layers, None, False, row, placement, unshared, padded, watched, evidence, known)
+    shifts = own - positions if IS_SHIFTED in true else None
+    return Packing(layers, None, False, is_packed, row, placement, unshared, padded, watched, evidence, known, shifts)
 
 
-def _evidence(call: Call, known: Head | None) -> tuple[str | None, Reason | None]:
+def _evidence(call: Call, known: Head | None, is_read: bool | None) -> tuple[str | None, Reason | None]:
     """Why nothing reads the padding, or why something may."""
-    is_read = call.model.packattn_state.padding_is_read
     if is_read:
         return None, IS_READ
     if known is not None and known.read is not None and not decide.wants_hidden_states(call):
@@ -148,11 +158,14 @@ def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: 
     # A tree travels in the batch. A hybrid's own code needs the mask too, to zero the masked tokens.
     if masks is None and (tree is None or families.is_hybrid(call.profile.config)):
         masks = placement.real
-    inputs = {name: value for name, value in call.inputs.items() if name not in BOUNDARIES}
+    inputs = {name: value for name, value in call.inputs.items() if name not in (*BOUNDARIES, *CACHES)}
     inputs |= {name: placement.gather(value) for name, value in given.items()}
     inputs["position_ids"] = positions.flatten(-2).index_select(-1, placement.sources).unsqueeze(-2)
     inputs |= {"attention_mask": masks, "return_dict": True}
-    if "use_cache" in call.signature.declared or "use_cache" in inputs:
+    if tokens.fills_cache(call):
+        name = next(name for name in CACHES if name in call.signature.declared)
+        inputs |= {name: RowCache(call.profile.config), "use_cache": True}
+    elif "use_cache" in call.signature.declared or "use_cache" in inputs:
         inputs["use_cache"] = False
     real = placement.real if tree is None or placement.has_holes else None
     form: Any = "rows" if tree is None else "tree"

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from packattn.hf.batch.call import Call
 from packattn.hf.batch.documents import IGNORED_LABEL, at, document_begins, document_ends, earliest, latest, token_index
 from packattn.hf.batch.inputs import are_of_tokens, default_positions
-from packattn.hf.batch.marks import Batch
+from packattn.hf.batch.marks import Batch, given_cache
 from packattn.hf.models import families
 
 # Values of `inputs_embeds` that are widened at a time, to be hashed.
@@ -76,19 +76,29 @@ def with_gaps(needed: Tensor, starts: Tensor, window: int | None) -> Tensor:
     return needed | ((first <= index) & (index <= last) & (last - first >= window))
 
 
-def positions_of(call: Call, batch: Batch, kinds: Kinds, share: bool) -> Tensor:
-    """`[B, T]` or `[axes, B, T]`: positions that give what the backbone's own would on the padded batch."""
+def own_positions(call: Call, batch: Batch, device: torch.device) -> Tensor:
+    """`[B, T]` or `[axes, B, T]`: the positions that the backbone would use on the padded batch."""
+    if call.given.get("position_ids") is None or batch.positions is None:
+        return default_positions(call.profile, call.inputs, batch)
+    return batch.positions.to(device).expand(*batch.positions.shape[:-2], *batch.shape)
+
+
+def equivalent_positions(call: Call, positions: Tensor, kinds: Kinds, share: bool) -> Tensor:
+    """Positions that give the same results, and let more tokens merge."""
     config = call.profile.config
-    if call.given.get("position_ids") is not None and batch.positions is not None:
-        positions = batch.positions.to(kinds.real.device)
-        positions = positions.expand(*positions.shape[:-2], *batch.shape)
-    else:
-        positions = default_positions(call.profile, call.inputs, batch)
-        if share and families.ignores_shift(config):
-            # Rows with more or less padding on the left can then share a prefix.
-            positions = positions - at(positions, at(earliest(kinds.real), document_begins(kinds.starts)))
+    if fills_cache(call) and config.model_type not in families.TURNS_KEYS:
+        return positions
+    if share and families.ignores_shift(config) and call.given.get("position_ids") is None:
+        # Rows with more or less padding on the left can then share a prefix.
+        positions = positions - at(positions, at(earliest(kinds.real), document_begins(kinds.starts)))
     # In these a position matters to attention alone.
     return positions * ~kinds.blind if families.ignores_shift(config) or families.is_hybrid(config) else positions
+
+
+def fills_cache(call: Call) -> bool:
+    """Whether a packed row's keys and values go to the cache that its model returns."""
+    is_due = call.fills_cache_by_default() or given_cache(call.given) is not None
+    return is_due and families.has_plain_cache(call.profile.config)
 
 
 def fingerprints(inputs: list[Tensor]) -> Tensor:

@@ -4,15 +4,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
+from packattn.hf.auto.cache import RowCache
+from packattn.hf.auto.pack import Packing
 from packattn.hf.auto.placement import Placement
 
 
-def restore(model: Any, output: Any, placement: Placement, needs_gradient: bool) -> Any:
-    """With `needs_gradient`, a frozen backbone's result has one too, so that its padding can be watched."""
+def restore(model: Any, output: Any, packing: Packing, cache: Any) -> Any:
+    """`cache` is any empty one that an outer model has made."""
+    placement = packing.placement
+    assert placement is not None
     done: dict[int, Tensor] = {}
 
     def spread(name: str, value: Any) -> Any:
+        if isinstance(value, RowCache):
+            return value.fill(
+                DynamicCache(config=model.config) if cache is None else cache, model, placement, packing.shifts
+            )
         if isinstance(value, tuple | list):
             return type(value)(None if each is None else spread(name, each) for each in value)
         if isinstance(value, Tensor) and id(value) not in done:
@@ -20,7 +29,9 @@ def restore(model: Any, output: Any, placement: Placement, needs_gradient: bool)
         return done.get(id(value), value)
 
     fields = {name: spread(name, value) for name, value in output.items() if name != "pooler_output"}
-    if needs_gradient and not fields["last_hidden_state"].requires_grad:
+    # A frozen backbone's result gets a gradient too if its head learns, so that its dropped padding can be watched.
+    learns = packing.evidence is not None and packing.head is not None and packing.head.learns
+    if learns and torch.is_grad_enabled() and not fields["last_hidden_state"].requires_grad:
         fields["last_hidden_state"] = fields["last_hidden_state"].detach().requires_grad_().clone()
     if output.get("pooler_output") is not None:
         hidden = fields["last_hidden_state"]

@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
+from transformers import DynamicCache
 
 from packattn.hf.batch.marks import MARKS, Batch, given_cache, read_batch
+from packattn.hf.models.families import has_plain_cache
 from packattn.hf.models.profile import Profile
 from packattn.hf.models.signature import Signature
 
@@ -60,13 +62,19 @@ class Call(NamedTuple):
         return self.batch is not None and self.signature.shipped and self.profile.is_backbone
 
     def asks_for_cache(self) -> bool:
-        """An outer model of transformers' own turns the default into `use_cache=True`, so ask what it was given."""
-        return given_cache(self.given) is not None or bool(self.outermost().given.get("use_cache"))
+        """An outer model of transformers' own may turn the default into `use_cache=True`, or an empty cache."""
+        cache, outermost = given_cache(self.given), self.outermost().given
+        if given_cache(outermost) is not None or outermost.get("use_cache"):
+            return True
+        can_fill = self.profile.is_auto and has_plain_cache(self.profile.text_config) and type(cache) is DynamicCache
+        return cache is not None and not can_fill
+
+    def has_labels(self) -> bool:
+        return self.chain()[-1].given.get("labels") is not None
 
     def may_use_cache(self) -> bool:
         """Whether the script has used the cache of such a call before, though it did not ask for one."""
-        has_labels = self.chain()[-1].given.get("labels") is not None
-        return self.model.packattn_state.cache_is_read and self.fills_cache_by_default() and not has_labels
+        return self.model.packattn_state.cache_is_read and self.fills_cache_by_default() and not self.has_labels()
 
     def fills_cache_by_default(self) -> bool:
         config = self.profile.config

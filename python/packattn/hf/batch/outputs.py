@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.utils import ModelOutput
 
-from packattn.hf.batch.cache import DeferredCache
+from packattn.hf.batch.deferred_cache import DeferredCache
 from packattn.hf.batch.marks import HOLDS_PACK, Batch
 from packattn.hf.reason import UNPACK, refuse
 

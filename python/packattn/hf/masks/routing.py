@@ -35,4 +35,6 @@ def routed(call: Call, device: torch.device, is_within_budget: bool = False) -> 
             cause = f"selects {budget} keys for each query, and packattn cannot select within a longer document"
             refuse(earlier >= budget, f"{config.model_type} {cause}. {OWN_SELECTION}")
         changes["use_cache"] = False
+    if len(changes) > 0 and call.fills_cache_by_default():
+        changes["return_dict"] = True  # So that the cache can be put in its place.
     return call if len(changes) == 0 else call.with_inputs(call.inputs | changes, batch)

@@ -36,10 +36,16 @@ HYBRIDS = _types("""
 """)
 # Each query of these attends to the keys that an indexer selects.
 SELECTING = _types("deepseek_v32 glm_moe_dsa axk2 dots3_note_text hy_v4 qwen4_text qwen4_moe_text qwen4_exp_text")
+# These return another cache by default than a `DynamicCache` of keys and values, as do the two sets above.
+OWN_CACHE = _types("roc_bert whisper")
 # Rotary positions are not enough for this: HunYuan, for one, weights its queries after it has rotated them.
 IGNORE_SHIFT = _types("""
     cohere cohere2 deepseek_v2 deepseek_v3 gemma gemma2 gemma3_text glm4 glm4_moe gpt_neox gpt_oss granite granitemoe
     llama mistral mixtral olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2
+""")
+# Of those, the ones whose `rotary_emb` and `apply_rotary_pos_emb` turn the whole of every cached key.
+TURNS_KEYS = _types("""
+    cohere gemma gemma2 gpt_oss granite granitemoe llama mistral mixtral olmoe qwen2 qwen2_moe qwen3 qwen3_moe starcoder2
 """)
 # These mix tokens outside attention, and their `layer_types` do not show it.
 HIDDEN_HYBRIDS = _types("blt recurrent_gemma")
@@ -56,6 +62,10 @@ INPUT_BIASES = ("use_bias", "mamba_proj_bias", "add_bias_linear", "projectors_bi
 def is_hybrid(config: Any) -> bool:
     # qwen4's n-gram embeddings read earlier tokens by themselves.
     return config.model_type in HYBRIDS and not getattr(config, "ple_layer_ids", None)
+
+
+def has_plain_cache(config: Any) -> bool:
+    return not any(config.model_type in types for types in (HYBRIDS, SELECTING, OWN_CACHE))
 
 
 def key_budget(config: Any) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from packattn.compat.torch import child_modules, global_hooks, module_hooks
+from packattn.compat.torch import child_modules, global_hooks, has_per_sample_weight, module_hooks
 from packattn.compat.transformers import accelerate_hooks, has_hub_kernel
 from packattn.hf.models import allow_list
 from packattn.hf.models.allow_list import home, is_vouched, is_within, strangers
@@ -86,6 +86,8 @@ class _Walk:
                 self.check_hook(module, hook)
             if own.get("lora_variant") or "sample_at_inference" in own:
                 self.check_adapter(module, own)
+            if own.get("scale_grad_by_freq") or has_per_sample_weight(own):
+                self.obstacle = Reason(f"the gradient of its {cls.__name__} depends on the batch's rows")
             if "is_causal" in own:
                 self.directions.add(bool(own["is_causal"]))
             if own["training"] and not self.noise:
@@ -111,7 +113,7 @@ class _Walk:
         elif is_adapter:
             self.obstacle = Reason(f"PEFT's {cls.__module__.split('.')[2]} does not act on each token alone")
         elif not (is_shipped and ((cls is nn.Conv1d and self.is_hybrid) or (cls is nn.Softmax and module.dim == -1))):
-            self.refuse(f"the layer {cls.__name__}", cls.__name__)
+            self.refuse(f"the layer {cls.__name__} from {cls.__module__}", "type(the_layer)")
         return is_covered
 
     def check_forward(self, module: Any, own: dict[str, Any]) -> None:

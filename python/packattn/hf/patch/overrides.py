@@ -16,7 +16,7 @@ from packattn.compat.torch import forget_compiled_call
 from packattn.hf import AUTO, NAMES
 from packattn.hf.auto.decide import CACHE
 from packattn.hf.auto.savings import record
-from packattn.hf.batch.cache import settled
+from packattn.hf.batch.deferred_cache import settled
 from packattn.hf.batch.marks import BOUNDARIES, find_tokens, given_cache, read_batch
 from packattn.hf.models import allow_list, families, hybrids, pictures, selected_keys
 from packattn.hf.models.profile import chosen_backend, is_backbone, profile_of

@@ -31,7 +31,18 @@ def check_model(
     would ever do. It compares the output at real tokens, the loss and the gradients with the default backend's, which
     gets each document of a packed batch in a row of its own.
     """
-    with _evaluating(model), _on_probation(model), torch.compiler.set_stance("force_eager"):
+    if not hasattr(model, "get_input_embeddings") or not hasattr(getattr(model, "config", None), "get_text_config"):
+        raise TypeError(
+            f"packattn: model must be a transformers model, got a {type(model).__name__}. Pass the one within"
+        )
+    if batch is not None and not isinstance(batch, Mapping):
+        raise TypeError(f"packattn: batch must map the model's keywords to its inputs, got a {type(batch).__name__}")
+    with (
+        _evaluating(model),
+        _on_probation(model),
+        torch.compiler.set_stance("force_eager"),
+        torch.inference_mode(False),
+    ):
         return _check_documents(model, lengths) if batch is None else _check_batch(model, batch)
 
 
@@ -42,7 +53,9 @@ def _check_batch(model: "PreTrainedModel", batch: Mapping[str, Any]) -> float:
         raise ValueError(f'packattn: the model uses {name} attention: load it with attn_implementation="packattn_auto"')
     read = read_inputs(batch, model.device)
     assert read.starts is not None and read.real is not None
-    batch = {name: value.to(model.device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+    batch = {
+        name: value.to(model.device, copy=True) if isinstance(value, Tensor) else value for name, value in batch.items()
+    }
     apart, real = _apart(batch, read.starts, read.real) if read.starts.any() else (batch, read.real)
     with torch.no_grad():
         model(**batch)  # Prefixes are shared once the user's own layers have been seen to draw no noise.

@@ -1,7 +1,7 @@
-"""The cache that a model returns by default, from a call that has not filled it.
+"""The cache that a hybrid returns by default, from a call that has run on packattn's operators and not filled it.
 
-Few scripts use that cache, and most models fill it only in their own code, on padded rows. So it is filled when it is
-first used, by running the backbone again. From then on the model fills it at once.
+Only the model's own code can fill it, and few scripts use it. So it is filled when it is first used, by running the
+backbone again. Unless that gives the results that it gave at first, the cache raises.
 """
 
 from typing import Any, NamedTuple
@@ -23,8 +23,8 @@ class Debt(NamedTuple):
     model: Any
     inputs: dict[str, Any]
     real: Tensor | None
-    last: Tensor | None
-    """What the call gave for each row's last real token, unless it drew noise."""
+    last: Tensor
+    """What the call gave for each row's last real token."""
     has_gradients: bool
     device: str
     autocast: torch.dtype | None
@@ -44,6 +44,9 @@ class DeferredCache(DynamicCache):
     def layers(self, layers: Any) -> None:
         self.own_layers = layers
 
+    def __repr__(self) -> str:
+        return super().__repr__() if self.debt is None else "DeferredCache()"
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return super().__reduce_ex__(protocol) if self.debt is None else settled(self).__reduce_ex__(protocol)
 
@@ -55,16 +58,14 @@ def settled(cache: Any) -> Any:
     return cache
 
 
-def with_deferred_cache(
-    output: Any, model: Any, inputs: dict[str, Any], real: Tensor | None, is_noisy: bool, is_sharded: bool = False
-) -> Any:
+def with_deferred_cache(output: Any, model: Any, inputs: dict[str, Any], real: Tensor | None, is_sharded: bool) -> Any:
     """A backbone's named outputs for these inputs, with the cache that it would have returned."""
     names = [name for name in CACHES if name in getattr(type(output), "__dataclass_fields__", ())]
     if len(names) == 0:
         return output
     cache, device = DeferredCache(), output[0].device.type
     autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    last = None if is_noisy else _at_last_token(output[0], real)
+    last = _at_last_token(output[0], real)
     cache.debt = Debt(model, inputs, real, last, torch.is_grad_enabled(), device, autocast, is_sharded)
     return type(output)(**{**output, names[0]: cache})
 
@@ -78,13 +79,13 @@ def _at_last_token(hidden: Tensor, real: Tensor | None) -> Tensor:
 
 def _pay(debt: Debt) -> Any:
     if debt.is_sharded:
-        raise ValueError(f"packattn: this cache's batch ran packed, and one rank cannot run it again alone. {ASK}")
+        raise ValueError(f"packattn: this cache was not filled, and one rank cannot run its batch again alone. {ASK}")
     with torch.set_grad_enabled(debt.has_gradients), torch.autocast(debt.device, debt.autocast, bool(debt.autocast)):
         debt.model.packattn_state.cache_is_read = True
         output = debt.model.forward(**debt.inputs | {"use_cache": True, "return_dict": True})
         limit = tolerance(output[0].dtype, debt.device)
-    if debt.last is not None and relative_errors(_at_last_token(output[0], debt.real), debt.last).median() > limit:
+    if relative_errors(_at_last_token(output[0], debt.real), debt.last).max() > limit:
         raise ValueError(
-            f"packattn: this cache's batch ran packed, and the model or the batch has changed since. {ASK}"
+            f"packattn: this cache was not filled, and its model or batch has changed since, or draws noise. {ASK}"
         )
     return given_cache(output)
