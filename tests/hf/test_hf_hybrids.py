@@ -65,7 +65,7 @@ def test_automatic_packing_keeps_the_holes_that_a_layer_would_step_over(name):
     packattn.ignore_padding(model)
     batch = with_holes(SEQUENCES)
     real = batch["attention_mask"] == 1
-    assert_exact(model(**batch).logits[real], eager(**batch).logits[real])
+    assert_exact(model(**batch, use_cache=False).logits[real], eager(**batch).logits[real])
     assert packattn.savings(model).tokens_computed == WITH_HOLES
 
 

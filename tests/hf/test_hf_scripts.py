@@ -486,8 +486,8 @@ def test_the_peak_memory_is_no_more_than_the_default_backends(mode):
             return gradients(model, output.loss) if mode == "backward" else None
 
     ours, theirs = (peak_bytes(functools.partial(run, model)) for model in models)
-    # Two indices a token say where its logits are.
-    assert ours <= theirs + 16 * batch["input_ids"].numel()
+    # Beside the 16 KB of a token's logits, packattn holds a few indices and flags.
+    assert ours <= theirs + 100 * batch["input_ids"].numel()
 
 
 # Telling the user

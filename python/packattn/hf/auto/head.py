@@ -18,8 +18,6 @@ from packattn.prefixes.copies import sum_rows
 
 # The least share of the tokens that must have been saved, for a head's work on them to outweigh a copy of the logits.
 WORTH_A_COPY = 1 / 4
-# The fewest rows of logits that are worth a copy of their own.
-LEAST_PIECE = 8
 
 
 class Head(NamedTuple):
@@ -103,12 +101,8 @@ class _SpreadLinear(torch.autograd.Function):
             torch.addmm(bias, distinct, weight.T, out=logits[:count])
         # No rank exceeds its own index. So from the end, the rows past those that are still to be read can be written.
         end = len(ranks)
-        while (read := int(torch.searchsorted(firsts, end))) < end:
-            begin = max(min(read, end - LEAST_PIECE), 0)
-            if begin == read:
-                torch.index_select(logits[:read], 0, indices[1][begin:end], out=logits[begin:end])
-            else:
-                logits[begin:end] = logits.index_select(0, indices[1][begin:end])
+        while (begin := int(torch.searchsorted(firsts, end))) < end:
+            torch.index_select(logits[:begin], 0, indices[1][begin:end], out=logits[begin:end])
             end = begin
         return result
 

@@ -45,7 +45,8 @@ IGNORE_SHIFT = _types("""
 """)
 # Of those, the ones whose `rotary_emb` and `apply_rotary_pos_emb` turn the whole of every cached key.
 TURNS_KEYS = _types("""
-    cohere gemma gemma2 gpt_oss granite granitemoe llama mistral mixtral olmoe qwen2 qwen2_moe qwen3 qwen3_moe starcoder2
+    cohere gemma gemma2 gpt_oss granite granitemoe llama mistral mixtral olmoe qwen2 qwen2_moe qwen3 qwen3_moe
+    starcoder2
 """)
 # These mix tokens outside attention, and their `layer_types` do not show it.
 HIDDEN_HYBRIDS = _types("blt recurrent_gemma")
