@@ -1,7 +1,6 @@
 // cp.async and the bulk copy engine (TMA). A destination holds NaN from issue until the copy lands,
 // and a copy lands as late as the program allows, so a missing wait shows as a wrong result.
 #include <algorithm>
-#include <utility>
 
 #include "machine.h"
 
@@ -12,29 +11,62 @@ const char* tensor_map_type(int cuda_data_type) {
   return names[cuda_data_type];
 }
 
+void Groups::finish_before(u64 number, u32 lanes) {
+  for (Work& work : pending)
+    if (work.number < number && work.lanes & lanes) {
+      work.finish(work.lanes & lanes);
+      work.lanes &= ~lanes;
+      ++device().progress;
+    }
+  std::erase_if(pending, [](const Work& work) { return !work.lanes; });
+}
+
+void Groups::wait(size_t leave, u32 lanes) {
+  u32 later[32] = {};  // of each lane, the groups after this one
+  for (auto group = committed.rbegin(); group != committed.rend(); ++group) {
+    u32 due = 0;
+    EACH_LANE(l, group->lanes & lanes) due |= u32(later[l]++ >= leave) << l;
+    if (due) finish_before(group->issued, due);
+    group->lanes &= ~due;
+  }
+  std::erase_if(committed, [](const Commit& group) { return !group.lanes; });
+}
+
 namespace {
 
 void require_aligned(u64 address, u32 to, const char* what) {
-  if (address % to) fault("misaligned: %s 0x%lx is not a multiple of %u", what, address, to);
+  if (address & (to - 1)) fault("misaligned: %s 0x%lx is not a multiple of %u", what, address, to);
 }
+
+// Nearly every piece has 16 bytes, which need no call.
+void copy_bytes(u8* to, const u8* from, u32 bytes) { bytes == 16 ? memcpy(to, from, 16) : memcpy(to, from, bytes); }
+void poison(u8* to, u32 bytes) { bytes == 16 ? memset(to, kPoison, 16) : memset(to, kPoison, bytes); }
 
 Exec small_copy(const Instr& i) {
   bool sized = i.args.size() - i.has("L2::cache_hint") > 3;
-  return per_lane([sized, args = i.args](Warp& w, u32 l) {
-    u32 to = address_of(w, l, args[0]), bytes = w.r[args[2].row][l], valid = sized ? w.r[args[3].row][l] : bytes;
-    if (sized && args[3].predicate) valid = (valid ^ args[3].negated) & 1 ? 0 : bytes;  // ignore-src
-    u64 from = address_of(w, l, args[1]);
-    if (valid > bytes) fault("cp.async source size %u exceeds %u", valid, bytes);
-    require_aligned(to, bytes, "cp.async destination");
-    std::array<u8, 16> data{};
-    if (valid) {
-      require_aligned(from, bytes, "cp.async source");
-      memcpy(data.data(), device().global(from, valid), valid);
+  return [sized, args = i.args](Warp& w, u32 lanes) {
+    u32 bytes = w.r[args[2].row][0];
+    std::array<u8*, 32> memory;
+    std::array<u8[16], 32> data{};
+    EACH_LANE(l, lanes) {
+      u32 to = address_of(w, l, args[0]), valid = sized ? w.r[args[3].row][l] : bytes;
+      if (sized && args[3].predicate) valid = (valid ^ args[3].negated) & 1 ? 0 : bytes;  // ignore-src
+      u64 from = address_of(w, l, args[1]);
+      if (valid > bytes) fault("cp.async source size %u exceeds %u", valid, bytes);
+      require_aligned(to, bytes, "cp.async destination");
+      if (valid) {
+        require_aligned(from, bytes, "cp.async source");
+        copy_bytes(data[l], device().global(from, valid), valid);
+      }
+      counters.bytes_read += valid;
+      poison(memory[l] = w.block->write(to, bytes, false), bytes);
     }
-    counters.bytes_read += valid;
-    u8* memory = static_cast<u8*>(memset(w.block->write(to, bytes, false), kPoison, bytes));
-    w.copies[l].open.push_back([=] { memcpy(memory, data.data(), bytes); });
-  });
+    w.copies.add(lanes, [=](u32 due) {
+      EACH_LANE(l, due) copy_bytes(memory[l], data[l], bytes);
+    });
+    ++device().progress;
+    return Step::Next;
+  };
 }
 
 // One contiguous piece of a bulk copy. `global` is null where the box leaves the tensor.
@@ -80,13 +112,13 @@ std::vector<Piece> box_pieces(const TensorMap& map, const s32* origin, u32 share
 }
 
 void start_load(Block& block, const std::vector<Piece>& pieces, u32 barrier, u8 fill) {
-  for (auto& p : pieces) memset(block.write(p.shared, p.bytes, false), kPoison, p.bytes);
+  for (auto& p : pieces) poison(block.write(p.shared, p.bytes, false), p.bytes);
   block.in_flight.push_back({barrier & 0xFFFFFF, true, [=, &block] {
                                int total = 0;
                                for (auto& p : pieces) {
                                  u8* to = block.write(p.shared, p.bytes, false);
                                  if (p.global)
-                                   memcpy(to, p.global, p.bytes);
+                                   copy_bytes(to, p.global, p.bytes);
                                  else
                                    memset(to, fill, p.bytes);
                                  total += p.bytes;
@@ -99,14 +131,19 @@ void start_store(Warp& w, u32 lane, const std::vector<Piece>& pieces, const std:
                  const std::string& type) {
   Block& block = *w.block;
   for (auto& p : pieces) block.begin_async_read(p.shared, p.bytes, block.fence_epoch);
-  w.bulk_stores[lane].open.push_back([=, &block] {
+  w.bulk_stores.add(1u << lane, [=, &block](u32) {
+    bool adds_floats = reduction == "add" && type == "f32";  // the usual case, which combine() would slow down
     u32 element = type_bytes(type);
     for (auto& p : pieces) {
       block.end_async_read(p.shared, p.bytes);
       const u8* from = block.read(p.shared, p.bytes);
       if (!p.global) continue;
       if (reduction.empty()) {
-        memcpy(p.global, from, p.bytes);
+        copy_bytes(p.global, from, p.bytes);
+        continue;
+      }
+      if (adds_floats) {
+        for (u32 k = 0; k < p.bytes / 4; ++k) ((float*)p.global)[k] += ((const float*)from)[k];
         continue;
       }
       for (u32 k = 0; k < p.bytes; k += element) {
@@ -207,32 +244,26 @@ Exec decode_async_copy(Instr& i) {
   if (i.op != "cp") return {};
   auto groups = i.has("bulk") ? &Warp::bulk_stores : &Warp::copies;
   if (i.has("prefetch")) return [](Warp&, u32) { return Step::Next; };
-  if (i.has("commit_group")) return per_lane([groups](Warp& w, u32 l) { (w.*groups)[l].commit(); });
+  auto on_groups = [groups](auto f) {
+    return [=](Warp& w, u32 lanes) {
+      f(w.*groups, w, lanes);
+      ++device().progress;
+      return Step::Next;
+    };
+  };
+  if (i.has("commit_group")) return on_groups([](Groups& own, Warp&, u32 lanes) { own.commit(lanes); });
   if (i.has("wait_group"))
-    return per_lane([groups, n = i.args[0].row](Warp& w, u32 l) { (w.*groups)[l].wait(w.r[n][l]); });
-  if (i.has("wait_all"))
-    return per_lane([](Warp& w, u32 l) {
-      w.copies[l].commit();
-      w.copies[l].wait(0);
-    });
+    return on_groups([n = i.args[0].row](Groups& own, Warp& w, u32 lanes) { own.wait(w.r[n][0], lanes); });
+  if (i.has("wait_all")) return on_groups([](Groups& own, Warp&, u32 lanes) { own.wait_all(lanes); });
   if (i.has("bulk")) return bulk_copy(i);
   if (!i.has("mbarrier")) return small_copy(i);
+  // The copies so far land at the mbarrier or at a wait_group, whichever is first.
   return per_lane([counts = i.has("noinc"), barrier = i.args[0]](Warp& w, u32 l) {
-    Deferred earlier;  // each group lands once: at the mbarrier or at a wait_group, whichever is first
-    auto share = [&](Deferred& group) {
-      if (group.empty()) return;
-      earlier.push_back([once = std::make_shared<Deferred>(std::move(group))] {
-        for (auto& finish : std::exchange(*once, {})) finish();
-      });
-      group = {earlier.back()};
-    };
-    for (auto& group : w.copies[l].committed) share(group);
-    share(w.copies[l].open);
     u32 address = address_of(w, l, barrier);
     if (!counts) mbarrier_update(*w.block, address, -1, 0);
-    w.block->in_flight.push_back({address & 0xFFFFFF, false, [=, block = w.block] {
-                                    for (auto& finish : earlier) finish();
-                                    mbarrier_update(*block, address, 1, 0);
+    w.block->in_flight.push_back({address & 0xFFFFFF, false, [=, &w, issued = w.copies.issued] {
+                                    w.copies.finish_before(issued, 1u << l);
+                                    mbarrier_update(*w.block, address, 1, 0);
                                   }});
   });
 }

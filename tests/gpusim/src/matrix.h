@@ -1,11 +1,13 @@
 // What the matrix instructions of every architecture share.
 #pragma once
 
+#include <bit>
+
 #include "machine.h"
 
 enum class Input { F16, BF16, TF32 };
 
-inline int per_word(Input type) { return type == Input::TF32 ? 1 : 2; }
+constexpr int per_word(Input type) { return type == Input::TF32 ? 1 : 2; }
 inline float element(Input type, u32 word, int which) {
   return type == Input::TF32   ? bits<float>(word & ~0x1FFFu)
          : type == Input::BF16 ? from_bf16(word >> 16 * which)
@@ -17,8 +19,8 @@ inline void require_whole_warp(u32 lanes) {
 
 // Reads the `extent` x K operand that a matrix descriptor names, calling put(mn, k, value).
 template <class Put>
-void read_operand(Block& block, u64 descriptor, int extent, bool mn_major, Input type, u32 epoch,
-                  std::vector<u32>& chunks, Put put) {
+[[gnu::always_inline]] inline void read_operand(Block& block, u64 descriptor, int extent, bool mn_major, Input type,
+                                                u32 epoch, std::vector<u32>& chunks, Put put) {
   u32 start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4,
       stride = (descriptor >> 32 & 0x3FFF) << 4;
   u32 span = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0;
@@ -38,7 +40,8 @@ void read_operand(Block& block, u64 descriptor, int extent, bool mn_major, Input
   }
   for (int k = 0; k < 16; ++k)
     for (int mn = 0; mn < extent; mn += 8) {
-      const u32* words = chunk(span ? 2 * mn / span * leading + 2 * mn % span + k % 8 * span + k / 8 * stride
+      const u32* words = chunk(span ? (2 * mn >> std::countr_zero(span)) * leading + (2 * mn & (span - 1)) +
+                                          k % 8 * span + k / 8 * stride
                                     : mn / 8 * stride + k % 8 * 16 + k / 8 * leading);
       for (int e = 0; e < 8; ++e) put(mn + e, k, element(type, words[e / 2], e % 2));
     }

@@ -52,14 +52,6 @@ Block& Block::owner(u32 address) {
   return block;
 }
 
-u8* Block::read(u32 address, u32 bytes) {
-  address &= 0xFFFFFF;
-  if (address < kSharedStart || address + bytes > shared.size())
-    fault("out of bounds: %u bytes at shared offset %d of %zu", bytes, int(address - kSharedStart),
-          shared.size() - kSharedStart);
-  return &shared[address];
-}
-
 u8* Block::write(u32 address, u32 bytes, bool plain_store) {
   u8* memory = read(address, bytes);
   address &= 0xFFFFFF;
@@ -93,6 +85,13 @@ void Block::end_async_read(u32 address, u32 bytes) {
 void count_bank_conflicts(const u32* addresses, u32 lanes, u32 bytes) {
   u32 per_pass = bytes <= 4 ? 32 : 128 / bytes;
   for (u32 first = 0; first < 32; first += per_pass) {
+    u32 banks = 0, repeated = 0;
+    EACH_LANE(l, lanes & u32((1ull << per_pass) - 1) << first) {
+      u32 bank = 1u << addresses[l] / 4 % 32;
+      repeated |= banks & bank;
+      banks |= bank;
+    }
+    if (!repeated) continue;
     u32 words[32][32], depth[32] = {}, worst = 1;
     for (u32 l = first; l < first + per_pass; ++l) {
       if (!(lanes >> l & 1)) continue;
@@ -193,6 +192,7 @@ Exec atomic(const Instr& i) {
     if (i.has(name)) op = name;
   auto values = rows_of(i.args[1 + returns]), results = returns ? rows_of(i.args[0]) : std::vector<int>();
   int replacement = op == "cas" ? i.args[3].row : -1;
+  bool adds_floats = op == "add" && type == "f32";  // the usual case, which combine() would slow down
   return [=, access = Access(i, i.args[returns], values.size())](Warp& w, u32 lanes) {
     EACH_LANE(l, lanes) {
       u8* memory = access.at(w, l, true);
@@ -200,9 +200,10 @@ Exec atomic(const Instr& i) {
         u64 old = load(memory, access.element), value = w.r[values[k]][l];
         bool matches = (old ^ value) << (64 - 8 * access.element) == 0;
         store(memory, access.element,
-              replacement < 0 ? combine(op, type, old, value)
-              : matches       ? w.r[replacement][l]
-                              : old);
+              adds_floats       ? bits<u32>(bits<float>(old) + bits<float>(value))
+              : replacement < 0 ? combine(op, type, old, value)
+              : matches         ? w.r[replacement][l]
+                                : old);
         device().progress += load(memory, access.element) != old;
         if (returns) w.r[results[k]][l] = old;
       }
