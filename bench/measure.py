@@ -28,13 +28,18 @@ QUICK_SETUP_SECONDS = 1
 FAR_BEHIND = 4
 
 
+Announce = Callable[[str | None], None]
+
+
 class Suite(NamedTuple):
-    """What depends on the operator that is timed."""
+    """What depends on the operator that is timed, and on the clock."""
 
     contenders: Mapping[str, Callable[[Any, Inputs], Attend]]
     random_inputs: Callable[[Any], Inputs]
     expected_results: Callable[[Any, Inputs], list[Tensor]]
     check_results: Callable[[Any, list[Tensor], list[Tensor]], float]
+    contest: Callable[..., dict[str, Any]] | None = None
+    """In place of `timed_contest`."""
 
 
 ATTENTION = Suite(CONTENDERS, random_inputs, expected_results, check_results)
@@ -46,20 +51,34 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text if len(text) <= 300 else f'{text[:170]} ... {text[-120:]}'}"
 
 
+def absence(name: str, error: Exception) -> dict[str, str]:
+    """The entry of a contender that raised."""
+    if name == OURS:
+        traceback.print_exception(error)
+    return {"skipped": str(error)} if isinstance(error, Skip) else {"failed": describe(error)}
+
+
+def draw_inputs(case: Case, suite: Suite) -> Inputs:
+    return recorded_inputs(case) if case.shape.real_activations else suite.random_inputs(case.shape)
+
+
+def without_dropout(case: Case) -> Case:
+    """No two contenders drop the same weights, so they are checked on this."""
+    return replace(case, shape=replace(case.shape, dropout=0.0))
+
+
 class Contest:
     """The contenders of one case. `announce` hears who runs next, so that a crash can be laid at the right door."""
 
-    def __init__(self, case: Case, announce: Callable[[str | None], None], suite: Suite) -> None:
+    def __init__(self, case: Case, announce: Announce, suite: Suite) -> None:
         self.case, self.device, self.announce, self.suite = case, case.shape.device, announce, suite
         announce(None)
         torch.manual_seed(0)
         sets = min(MAX_INPUT_SETS, 1 + math.ceil(2 * CACHE_BYTES / case.least_bytes()["forward"]))
-        real = case.shape.real_activations
-        self.inputs = [recorded_inputs(case) if real else suite.random_inputs(case.shape) for _ in range(sets)]
+        self.inputs = [draw_inputs(case, suite) for _ in range(sets)]
         self.passes = PASSES | {"both": both_by_backward if case.shape.backward_loop else both}
         self.rotation = itertools.cycle(self.inputs)
-        # No two contenders drop the same weights, so they are checked without dropout.
-        self.checked_case = replace(case, shape=replace(case.shape, dropout=0.0))
+        self.checked_case = without_dropout(case)
         self.expected = suite.expected_results(self.checked_case, self.inputs[0])
         self.functions: dict[str, Attend] = {}
         self.entries: dict[str, dict[str, Any]] = {}
@@ -72,10 +91,8 @@ class Contest:
         try:
             yield
         except Exception as error:
-            if name == OURS:
-                traceback.print_exc()
             self.functions.pop(name, None)
-            self.entries[name] = {"skipped": str(error)} if isinstance(error, Skip) else {"failed": describe(error)}
+            self.entries[name] = absence(name, error)
         # A fault that has broken the device raises here, and ends the process.
         synchronize(self.device)
 
@@ -121,10 +138,7 @@ class Contest:
                         )
 
 
-def measure(
-    case: Case, names: list[str], rounds: int, announce: Callable[[str | None], None], suite: Suite = ATTENTION
-) -> dict[str, Any]:
-    """The case and each contender's entry, as they are saved. Times are in seconds."""
+def timed_contest(case: Case, names: list[str], rounds: int, announce: Announce, suite: Suite) -> dict[str, Any]:
     # A model hands its backward to autograd's thread once a step, and not once for each attention.
     with torch.autograd.set_multithreading_enabled(case.shape.backward_loop):
         contest = Contest(case, announce, suite)
@@ -137,6 +151,11 @@ def measure(
         samples = contest.samples[name, step]
         spread = {"low": min(samples), "high": max(samples), "samples": len(samples)}
         contest.entries[name][step] = {"median": statistics.median(samples), **spread}
+    return {"contenders": contest.entries}
+
+
+def measure(case: Case, names: list[str], rounds: int, announce: Announce, suite: Suite = ATTENTION) -> dict[str, Any]:
+    """The case and each contender's entry, as they are saved. Times are in seconds."""
     return {
         "variant": case.variant,
         "workload": case.workload,
@@ -148,5 +167,5 @@ def measure(
         "mean_target": case.mean_target,
         "flops": case.flops(),
         "h100_floor": case.h100_floor() if case.shape.device == "cuda" else None,
-        "contenders": contest.entries,
+        **(suite.contest or timed_contest)(case, names, rounds, announce, suite),
     }

@@ -17,6 +17,7 @@ import torch
 from tabulate import tabulate
 
 from chart import draw
+from modelled.tables import count_rows, kernel_rows, notice
 from provenance import describe_source, source
 from ratios import OURS, Result, fastest_peer, grouped, speedup, timed
 
@@ -25,6 +26,10 @@ PACKAGES = (
     *("fla-core", "flash-qla", "causal-conv1d"),
 )
 NOISY_SPREAD = 0.1
+MODELLED_COLUMNS = (
+    *("fwd ms", "fwd+bwd ms", "over floor", "TFLOP/s", "our speed-up"),
+    *("packattn ms", "peer ms", "speed-up", "fwd speed-up"),
+)
 
 
 def processor() -> str:
@@ -71,6 +76,12 @@ def milliseconds(timing: dict[str, float]) -> str:
     return digits(timing["median"] * 1e3) + (f" ±{spread(timing):.0%}" if timing["samples"] > 1 else "")
 
 
+def labelled(result: Result, row: dict[str, str]) -> dict[str, str]:
+    """The row, with each modelled figure's heading saying so."""
+    marked = MODELLED_COLUMNS if result.get("modelled") else ()
+    return {f"modelled {column}" if column in marked else column: cell for column, cell in row.items()}
+
+
 def table(rows: list[dict[str, str]]) -> str:
     return tabulate(rows, "keys", "github", disable_numparse=True)
 
@@ -88,7 +99,7 @@ def detail_row(result: Result, name: str) -> dict[str, str]:
         **({"over floor": times(entry["both"]["median"] / floor["both"])} if floor else {}),
         unit: " / ".join(rates),
         "peak MiB": f"{entry['peak_bytes'] / 2**20:,.0f}",
-        "setup ms": f"{entry['setup'] * 1e3:,.1f}",
+        **({"setup ms": f"{entry['setup'] * 1e3:,.1f}"} if "setup" in entry else {}),
         "our speed-up": " / ".join(ratios) if name != OURS and all(ratios) else "",
     }
 
@@ -129,7 +140,9 @@ def summary(results: list[Result]) -> str:
         rows.append({"workload": "geometric mean", "target": verdict(mean, target), **means})
     typical = median([spread(entry["both"]) for result in results for entry in timed(result).values()] or [0])
     warning = f"\n\nThe samples typically vary by ±{typical:.0%}, so these ratios are unreliable. Was the machine busy?"
-    return table(rows) + warning * (typical > NOISY_SPREAD)
+    if results[0].get("modelled"):
+        rows = [{column: cell for column, cell in row.items() if column != "target"} for row in rows]
+    return table([labelled(results[0], row) for row in rows]) + warning * (typical > NOISY_SPREAD)
 
 
 def absences(results: list[Result]) -> str:
@@ -172,9 +185,14 @@ def peers_timed(results: list[Result]) -> tuple[list[str], list[str]]:
     return ran, [name for name in asked if name not in ran]
 
 
+def verb(results: list[Result]) -> str:
+    return "modelled" if any(result.get("modelled") for result in results) else "timed"
+
+
 def roll_call(results: list[Result]) -> str:
     ran, absent = peers_timed(results)
-    return f"Peers timed: {', '.join(ran) or 'none'}." + f" Not timed: {', '.join(absent)}." * bool(absent)
+    how = verb(results)
+    return f"Peers {how}: {', '.join(ran) or 'none'}." + f" Not {how}: {', '.join(absent)}." * bool(absent)
 
 
 def own_data(run: dict[str, Any]) -> str:
@@ -194,16 +212,29 @@ def case_label(result: Result) -> str:
     return result["workload"] if result["variant"] == "standard" else f"{result['variant']}/{result['workload']}"
 
 
+def modelled_sections(groups: dict[str, list[Result]]) -> list[str]:
+    counts = "Counted on the simulator, forward / backward. Bytes are those that kernels ask for, before any cache."
+    busy = "From SMs to DRAM, each column is the modelled share of the launch for which that unit is busy."
+    parts = []
+    for section, text, rows_of in ("Counts", counts, count_rows), ("Every kernel", busy, kernel_rows):
+        parts += [f"## {section}", text]
+        for title, results in groups.items():
+            parts += [f"### {title}", table([row for result in results for row in rows_of(result)])]
+    return parts
+
+
 def markdown(run: dict[str, Any]) -> str:
     """The summaries come last, where a terminal leaves them in view."""
-    parts = [f"# packattn on {run['hardware']}", heading(run)]
+    parts = [f"# packattn on {run['hardware']}", heading(run), notice(run) if "modelled" in run else ""]
     parts += ["## Every contender", "Pairs of figures are forward / forward plus backward."]
     groups = grouped(run["results"])
     for title, results in groups.items():
-        rows = [detail_row(result, name) for result in results for name in timed(result)]
+        rows = [labelled(result, detail_row(result, name)) for result in results for name in timed(result)]
         parts += [f"### {title}", table(rows), kernels(results)]
+    if "modelled" in run:
+        parts += modelled_sections(groups)
     if missing := absences(run["results"]):
-        parts += ["## Not timed", missing]
+        parts += [f"## Not {verb(run['results'])}", missing]
     parts += ["## Forward plus backward, against the fastest peer", own_data(run) if "lengths" in run else ""]
     for title, results in groups.items():
         parts += [f"### {title}", summary(results), roll_call(results)]
@@ -216,16 +247,22 @@ def save(run: dict[str, Any], stem: Path) -> None:
     Path(f"{stem}.md").write_text(markdown(run), encoding="utf-8")
 
 
+def load(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
+    """Saved results, or the command line's error."""
+    try:
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        markdown(saved)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"{path} holds no timings of attention or linear attention ({type(error).__name__}: {error})")
+    return saved
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Writes the tables and the chart of saved results again.")
     parser.add_argument("results", nargs="+", type=Path, metavar="RESULTS.json")
     for path in parser.parse_args().results:
-        try:
-            saved = json.loads(path.read_text(encoding="utf-8"))
-            text = markdown(saved)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            parser.error(f"{path} holds no timings of attention or linear attention ({type(error).__name__}: {error})")
-        path.with_suffix(".md").write_text(text, encoding="utf-8")
+        saved = load(path, parser)
+        path.with_suffix(".md").write_text(markdown(saved), encoding="utf-8")
         draw(saved, path.with_suffix(".png"))
 
 

@@ -6,18 +6,21 @@ import sys
 from contextlib import closing, suppress
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import linear
 import model
+import modelled
 import report
 from activations import split_to_fit
 from chart import draw
 from checking import TOLERANCES
 from lengths import ALL_COLUMNS, parse_lengths, read_lengths
 from measure import ATTENTION
+from modelled.share import CARDS, Share, choose_share, enter_simulator, require_simulator
 from packs import sample_packs
 from peers import PEERS
 from ratios import OURS, timed
@@ -29,6 +32,7 @@ VARIANT_WORKLOADS = ("short", "chat", "single")
 # Real activations change the forward's path only in documents of several tiles.
 RECORDED_WORKLOADS = ("instruct", "chat", "web")
 DEFAULT_PACKS = 5
+NO_PEERS = "none"
 # Past these, one document or one pack takes minutes, so it has to be asked for.
 LONG_DOCUMENT = 2**16
 LARGE_PACK = 2**18
@@ -52,14 +56,21 @@ def make_parser() -> argparse.ArgumentParser:
     def add_list(group: argparse._ActionsContainer, flag: str, names: list[str], text: str) -> None:
         group.add_argument(flag, nargs="+", choices=names, metavar="NAME", help=f"{text}: {', '.join(names)}")
 
-    parser.add_argument("--device", choices=STANDARD_SHAPES, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=STANDARD_SHAPES, help="the default is the GPU, if there is one")
     parser.add_argument("--model", action="store_true", help="time a whole training step instead: see --model --help")
     parser.add_argument("--linear", action="store_true", help="time linear attention and the convolution instead")
     parser.add_argument("--out", type=Path, metavar="STEM", help="write STEM.json, STEM.md and STEM.png")
-    add_list(parser, "--peers", [*PEERS, *linear.PEERS], "the default is all that have the operator")
+    peers = list(dict.fromkeys([*PEERS, *modelled.ATTENTION_PEERS, *linear.PEERS, NO_PEERS]))
+    add_list(parser, "--peers", peers, "the default is all that have the operator")
     parser.add_argument("--rounds", type=positive, default=5, help="samples of each contender (default 5)")
     parser.add_argument("--seed", type=whole, default=0, help="of the workloads' lengths and the sampled packs")
     parser.add_argument("--timeout", type=positive, metavar="SECONDS", help="stop a contender whose turn takes longer")
+
+    clock = parser.add_argument_group("without a GPU")
+    text = "take the times from the simulator's clock, as this card (default H100)"
+    clock.add_argument("--modelled", nargs="?", const="H100", type=str.upper, choices=CARDS, help=text)
+    text = "simulate 1/N of the heads on 1/N of the card (default 4, or the most below it that divides the key heads)"
+    clock.add_argument("--parts", type=positive, metavar="N", help=text)
 
     own = parser.add_argument_group("documents")
     documents = own.add_mutually_exclusive_group()
@@ -165,6 +176,38 @@ def choose_cases(args: argparse.Namespace, own: list[int]) -> list[Case]:
     return list(dict.fromkeys(map(linear.adopt, cases) if args.linear else cases))
 
 
+def choose_device(args: argparse.Namespace) -> str:
+    if args.modelled:
+        if args.device == "cpu":
+            raise ValueError("--modelled has no clock for --device cpu")
+        return "cuda"
+    if args.parts:
+        raise ValueError("--parts needs --modelled")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda: torch finds no GPU")
+    return args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def choose_contenders(args: argparse.Namespace) -> list[str]:
+    usual = linear.PEERS if args.linear else PEERS
+    simulated = modelled.LINEAR_PEERS if args.linear else modelled.ATTENTION_PEERS
+    able = simulated if args.modelled else usual
+    against_flash_2 = ["flash-attn" if args.modelled else "flash-2"]
+    names = [name for name in args.peers or (against_flash_2 if args.mma_sync else able) if name != NO_PEERS]
+    for name in names:
+        if name not in [*usual, *simulated]:
+            raise ValueError(f"--peers: {name} {'does not run with' if args.linear else 'needs'} --linear")
+        if name not in able:
+            reason = f"does not run with --modelled, which has {', '.join(able)}"
+            raise ValueError(f"--peers: {name} {reason if args.modelled else 'needs --modelled'}")
+    return list(dict.fromkeys([OURS, *names]))
+
+
+def describe_share(share: Share) -> dict[str, Any]:
+    details = {**share._asdict(), "multiprocessors": share.multiprocessors}
+    return {"hardware": f"a modelled {share.card}, with no GPU", "modelled": details}
+
+
 def run_model(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=model.__doc__, allow_abbrev=False)
     parser.add_argument("--model", action="store_true", help="chooses this benchmark")
@@ -177,23 +220,29 @@ def main(arguments: list[str]) -> int:
         return run_model(arguments)
     parser = make_parser()
     args = parser.parse_args(arguments)
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda: torch finds no GPU")
-    suite = linear.SUITE if args.linear else ATTENTION
-    if strangers := [name for name in args.peers or [] if name not in suite.contenders]:
-        parser.error(f"--peers: {strangers[0]} {'does not run with' if args.linear else 'needs'} --linear")
     try:
+        args.device = choose_device(args)
+        names = choose_contenders(args)
         own = own_lengths(args)
         cases = choose_cases(args, own)
+        if share := args.modelled and choose_share(args.modelled, args.parts, cases):
+            require_simulator()
         if args.out:
             args.out.parent.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
-    run = {**report.environment(args.device), "seed": args.seed, "results": []}
+    suite = linear.SUITE if args.linear else ATTENTION
+    if share:
+        enter_simulator(share, [__file__, *arguments])
+        from modelled.contest import modelled_suite
+
+        suite = modelled_suite(suite, share)
+        cases = [replace(case, target=None, mean_target=None) for case in cases]
+    run = {**report.environment(args.device), **(describe_share(share) if share else {}), "seed": args.seed}
+    run["results"] = []
     if own:
         run["lengths"] = {"documents": len(own), "tokens": sum(own), "longest": max(own)}
-    names = list(dict.fromkeys([OURS, *(args.peers or (["flash-2"] if args.mma_sync else suite.contenders))]))
     with tqdm(total=len(cases), unit="case", mininterval=0.2 if sys.stderr.isatty() else 5, miniters=0) as bar:
 
         def progress(case: Case, name: str) -> None:

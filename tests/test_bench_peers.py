@@ -92,7 +92,7 @@ def test_the_search_joins_the_fastest_halves_and_passes_over_a_wrong_candidate(m
     monkeypatch.setitem(flex.CANDIDATES, 16, candidates)
     monkeypatch.setattr(flex, "_unfit", {})
     monkeypatch.setattr(flex, "quick_time", clock)
-    assert flex.search(case, inputs, 16, bind) == ({"forward": 2, "backward": 5}, 2)
+    assert flex.search(case, inputs, 16, bind) == ({"forward": 2, "backward": 5}, 7, 2)
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
 """Compiled FlexAttention: with its defaults, autotuned, and at each block size with the options that suit a case."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -130,11 +131,10 @@ def on_flash_4(case: Case, inputs: Inputs) -> Attend:
     return binder(case, DEFAULT_BLOCK)({"BACKEND": "FLASH"})
 
 
-def first_call(function: Attend, inputs: Inputs, block: int) -> list[Tensor]:
-    """Compile both passes.
+def defaults_cut_to(block: int) -> AbstractContextManager[Any]:
+    """For the call that compiles the backward.
 
     torch 2.11 finds no backward if its default tiles exceed a block, though `kernel_options` would replace them.
-    So the defaults are cut to the block for this call.
     """
     from torch._inductor.choices import InductorChoices
 
@@ -147,46 +147,76 @@ def first_call(function: Attend, inputs: Inputs, block: int) -> list[Tensor]:
             for tiles in defaults(*arguments)
         ]
 
-    with mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", cut_to_block):
-        return both(function, inputs)
+    return mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", cut_to_block)
 
 
 # Why a candidate would not compile or gave a wrong result, by shape, block size and place. It is not tried again.
 _unfit: dict[tuple[Shape, int, int], str] = {}
 
 
-def search(case: Case, inputs: Inputs, block: int, bind: Callable[[Options], Attend]) -> tuple[Options, int]:
-    """The fastest forward's options with the fastest backward's, and how many candidates gave the right result."""
+class NoCandidate(RuntimeError):
+    pass
+
+
+class Found(NamedTuple):
+    options: Options
+    seconds: float
+    tried: int
+    """How many candidates gave the right result."""
+
+
+def timed_trial(function: Attend, inputs: Inputs) -> tuple[list[Tensor], float, float]:
+    """The results, the forward's seconds and the backward's."""
+    results, device = both(function, inputs), inputs.grad.device.type
+    alone, together = (quick_time(device, partial(run, function, inputs)) for run in PASSES.values())
+    return results, alone, together - alone
+
+
+def search(
+    case: Case,
+    inputs: Inputs,
+    block: int,
+    bind: Callable[[Options], Attend],
+    trial: Callable[[Attend, Inputs], tuple[list[Tensor], float, float]] = timed_trial,
+) -> Found:
+    """The fastest forward's options with the fastest backward's."""
     expected = expected_results(case, inputs)
     forwards, backwards = [], []
     for place, (forward, backward) in enumerate(CANDIDATES[block]):
         if (case.shape, block, place) in _unfit:
             continue
-        function = bind(forward | backward)
         try:
-            check_results(case.shape, first_call(function, inputs, block), expected)
+            with defaults_cut_to(block):
+                results, forward_seconds, backward_seconds = trial(bind(forward | backward), inputs)
+            check_results(case.shape, results, expected)
         except Exception as error:
             _unfit[case.shape, block, place] = str(error)
             continue
-        alone, together = (quick_time(case.shape.device, partial(run, function, inputs)) for run in PASSES.values())
-        forwards.append((alone, forward))
-        backwards.append((together - alone, backward))
+        forwards.append((forward_seconds, forward))
+        backwards.append((backward_seconds, backward))
     if not forwards:
-        raise RuntimeError(f"no candidate serves this shape. The first: {_unfit[case.shape, block, 0]}")
-    options = min(forwards, key=itemgetter(0))[1] | min(backwards, key=itemgetter(0))[1]
-    first_call(bind(options), inputs, block)
-    return options, len(forwards)
+        raise NoCandidate(f"no candidate serves this shape. The first: {_unfit[case.shape, block, 0]}")
+    best = [min(times, key=itemgetter(0)) for times in (forwards, backwards)]
+    return Found(best[0][1] | best[1][1], best[0][0] + best[1][0], len(forwards))
+
+
+def choice(options: Options, tried: int, candidates: int) -> str:
+    settings = " ".join(f"{name}={value}" for name, value in options.items()) or "Inductor's defaults"
+    return f"{settings} ({tried} of {candidates} candidates ran)"
 
 
 def tuned(block: int, case: Case, inputs: Inputs) -> Attend:
     """The search runs in the first call, as the compilation does, so the setup is the block mask alone."""
     bind = binder(case, block)
     found = cache(partial(search, case, inputs, block, bind))
-    function = cache(lambda: bind(found()[0]))
 
-    def choice() -> str:
-        options, tried = found()
-        settings = " ".join(f"{name}={value}" for name, value in options.items()) or "Inductor's defaults"
-        return f"{settings} ({tried} of {len(CANDIDATES[block])} candidates ran)"
+    @cache
+    def function() -> Attend:
+        best = bind(found().options)
+        with defaults_cut_to(block):
+            both(best, inputs)
+        return best
 
-    return described(lambda *tensors: function()(*tensors), choice)
+    return described(
+        lambda *tensors: function()(*tensors), lambda: choice(found().options, found().tried, len(CANDIDATES[block]))
+    )

@@ -1,0 +1,71 @@
+"""Reads the clock for a contender's call. Triton's and Inductor's autotuners choose by it too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._inductor import config
+from torch._inductor.runtime.benchmarking import benchmarker
+from triton.runtime import Autotuner
+
+import gpusim
+from checking import Inputs
+from peers import Attend
+
+Launch = dict[str, Any]
+# An autotuner's launches, which are no part of the call that it tunes.
+_trials: list[Launch] = []
+
+
+class Call(NamedTuple):
+    results: list[Tensor]
+    forward: list[Launch]
+    backward: list[Launch]
+
+
+def seconds(launches: list[Launch]) -> float:
+    return sum(launch["seconds"] for launch in launches)
+
+
+@contextmanager
+def own_launches() -> Iterator[list[Launch]]:
+    with gpusim.launches() as seen:
+        _trials.clear()
+        yield seen
+    for trial in _trials:
+        seen.remove(trial)
+
+
+def run_once(attend: Attend, inputs: Inputs) -> Call:
+    """Forward and backward. The inputs start outside L2, as the rotating ones of a real run do."""
+    gpusim.flush_l2()
+    with own_launches() as forward:
+        out = attend(*inputs.leaves)
+    with own_launches() as backward:
+        gradients = torch.autograd.grad(out, inputs.leaves, inputs.grad)
+    if not forward or not backward:
+        raise RuntimeError("a pass ran on torch's own operators alone, which the clock does not see")
+    return Call([out.detach(), *gradients], forward, backward)
+
+
+def trial_milliseconds(fn: Callable[[], Any], **_: Any) -> float:
+    gpusim.flush_l2()
+    with gpusim.launches() as seen:
+        fn()
+    _trials.extend(seen)
+    return 1e3 * seconds(seen)
+
+
+@contextmanager
+def tuning_by_the_clock() -> Iterator[None]:
+    """No choice is kept on disk, where a later run on a real GPU would find it."""
+    with (
+        config.patch(autotune_local_cache=False),
+        mock.patch.object(benchmarker, "benchmark", trial_milliseconds),
+        mock.patch.object(Autotuner, "check_disk_cache", lambda tuner, key, configs, choose: choose()),
+        mock.patch.object(Autotuner, "do_bench", lambda tuner, call, quantiles: [trial_milliseconds(call)] * 3),
+    ):
+        yield
