@@ -16,7 +16,7 @@ from torch.nn.functional import logsigmoid, normalize
 import packattn
 from checking import Inputs, check_results
 from measure import Suite
-from peers.common import Attend, import_peer, require, require_tensor_cores
+from peers.common import Attend, Skip, import_peer, require, require_tensor_cores
 from ratios import OURS
 from timing import both
 from workloads import Case, Shape
@@ -132,7 +132,11 @@ def fla(case: LinearCase, inputs: Inputs) -> Attend:
     require_tensor_cores(case.shape)
     if not case.shape.convolution:
         return one_row(import_peer("fla.ops.gated_delta_rule", "fla-core").chunk_gated_delta_rule, case)
-    function = import_peer("fla.modules.convolution", "fla-core").causal_conv1d
+    try:
+        function = import_peer("fla.modules.convolution", "fla-core").causal_conv1d
+    except Skip:
+        # Its place in 0.6.2.
+        function = import_peer("fla.modules.causal_conv1d", "fla-core").causal_conv1d
     options = {"activation": "silu", "cu_seqlens": case.offsets.to(case.shape.device, torch.int64)}
     return lambda x, weight, bias: function(x[None], weight, bias, **options)[0].squeeze(0)
 
