@@ -79,7 +79,9 @@ def milliseconds(timing: dict[str, float]) -> str:
 def labelled(result: Result, row: dict[str, str]) -> dict[str, str]:
     """The row, with each modelled figure's heading saying so."""
     marked = MODELLED_COLUMNS if result.get("modelled") else ()
-    return {f"modelled {column}" if column in marked else column: cell for column, cell in row.items()}
+    return {
+        f"modelled {column.removeprefix('our ')}" if column in marked else column: cell for column, cell in row.items()
+    }
 
 
 def table(rows: list[dict[str, str]]) -> str:

@@ -1,5 +1,7 @@
 """Reads the clock for a contender's call. Triton's and Inductor's autotuners choose by it too."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,6 +20,8 @@ from peers import Attend
 Launch = dict[str, Any]
 # An autotuner's launches, which are no part of the call that it tunes.
 _trials: list[Launch] = []
+# How many of each kernel's settings have been passed over.
+faults: Counter[str] = Counter()
 
 
 class Call(NamedTuple):
@@ -59,6 +63,18 @@ def trial_milliseconds(fn: Callable[[], Any], **_: Any) -> float:
     return 1e3 * seconds(seen)
 
 
+def triton_trial(tuner: Autotuner, call: Callable[[], Any], quantiles: list[float]) -> list[float]:
+    """A setting in which the simulator finds a fault, such as a race, is passed over. The report is on stderr."""
+    try:
+        milliseconds = trial_milliseconds(call)
+    except RuntimeError as error:
+        if not str(error).startswith("Triton Error [CUDA]"):
+            raise
+        faults[tuner.base_fn.__name__] += 1
+        milliseconds = math.inf
+    return [milliseconds] * len(quantiles)
+
+
 @contextmanager
 def tuning_by_the_clock() -> Iterator[None]:
     """No choice is kept on disk, where a later run on a real GPU would find it."""
@@ -66,6 +82,6 @@ def tuning_by_the_clock() -> Iterator[None]:
         config.patch(autotune_local_cache=False),
         mock.patch.object(benchmarker, "benchmark", trial_milliseconds),
         mock.patch.object(Autotuner, "check_disk_cache", lambda tuner, key, configs, choose: choose()),
-        mock.patch.object(Autotuner, "do_bench", lambda tuner, call, quantiles: [trial_milliseconds(call)] * 3),
+        mock.patch.object(Autotuner, "do_bench", triton_trial),
     ):
         yield

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import linear
 from checking import Inputs, random_inputs
-from modelled.clock import run_once, seconds
+from modelled.clock import faults, run_once, seconds
 from peers import Attend, flex
 from peers.common import described
 from workloads import Case, fit
@@ -62,11 +62,14 @@ def tuned_flex(case: Case, inputs: Inputs) -> Attend:
 def tuned_fla(case: linear.LinearCase, inputs: Inputs) -> Attend:
     """Its autotuners choose once for a shape, whatever the documents are, as they do on a GPU."""
     attend = linear.fla(case, inputs)
-    tune_fla(replace(case.shape, tokens=sum(FLA_LENGTHS)))
-    return attend
+    choice = tune_fla(replace(case.shape, tokens=sum(FLA_LENGTHS)))
+    return described(attend, lambda: choice)
 
 
 @cache
-def tune_fla(shape: linear.LinearShape) -> None:
+def tune_fla(shape: linear.LinearShape) -> str:
     sample, inputs = linear.LinearCase("", "", shape, FLA_LENGTHS, None), linear.random_inputs(shape)
+    faults.clear()
     run_once(linear.fla(sample, inputs), inputs)
+    passed_over = (f", less {count} of {kernel} that the simulator stops" for kernel, count in faults.items())
+    return "its autotuners' best settings" + "".join(passed_over)
