@@ -327,8 +327,8 @@ class Consumer {
     pin(out);
     with_width(groups, [&]<int kWidth>() {
       with_own_columns<C::kOwnValueSize>(params_.attention.sizes.value_size, [&]<int kColumns>() {
-        // One product takes up to two panels.
-        constexpr int kFirst = std::min(kColumns, 2 * kPanelColumns), kRest = kColumns - kFirst;
+        // One product takes two whole panels, or stays within one. So 96 columns are 64 and 32.
+        constexpr int kFirst = (kColumns < 2 * kPanelColumns ? 1 : 2) * kPanelColumns, kRest = kColumns - kFirst;
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kWidth / 16; ++step) {

@@ -100,12 +100,13 @@ __device__ void wgmma_shared(float* d, uint64_t a, uint64_t b, bool accumulate) 
   PACKATTN_WGMMA_SHARED(128, "%64, %65")
 }
 
-// d[64 x kColumns] += a[64 x 16] * b[16 x kColumns], with a in registers.
+// d[64 x kColumns] += a[64 x 16] * b[16 x kColumns], with a in registers. 64 of b's columns are one atom of the swizzle,
+// and the manual does not say how a product reads one and a half.
 template <class Element, int kColumns>
 __device__ void wgmma_registers(float* d, const uint32_t* a, uint64_t b) {
-  static_assert(kColumns == 64 || kColumns == 96 || kColumns == 128);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
+  PACKATTN_WGMMA(32, "+f", "{%16, %17, %18, %19}, %20, 1, 1, 1, 1;", PACKATTN_BIND_8("r", a), "l"(b));
   PACKATTN_WGMMA(64, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", PACKATTN_BIND_8("r", a), "l"(b));
-  PACKATTN_WGMMA(96, "+f", "{%48, %49, %50, %51}, %52, 1, 1, 1, 1;", PACKATTN_BIND_8("r", a), "l"(b));
   PACKATTN_WGMMA(128, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", PACKATTN_BIND_8("r", a), "l"(b));
 }
 
