@@ -100,8 +100,8 @@ __device__ void wgmma_shared(float* d, uint64_t a, uint64_t b, bool accumulate) 
   PACKATTN_WGMMA_SHARED(128, "%64, %65")
 }
 
-// d[64 x kColumns] += a[64 x 16] * b[16 x kColumns], with a in registers. 64 of b's columns are one atom of the swizzle,
-// and the manual does not say how a product reads one and a half.
+// d[64 x kColumns] += a[64 x 16] * b[16 x kColumns], with a in registers. 64 of b's columns are one atom of the
+// swizzle, and the manual does not say how a product reads one and a half.
 template <class Element, int kColumns>
 __device__ void wgmma_registers(float* d, const uint32_t* a, uint64_t b) {
   static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
