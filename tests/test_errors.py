@@ -183,7 +183,7 @@ def one_good_call_of_each_op():
         for (op, inputs), parents in itertools.product(composites.items(), (None, torch.tensor([-1, 0]))):
             op(*inputs, parents=parents)[0].sum().backward()
         ops.plan_links(*ops.plan_intervals(0 * last, last, 0 * last + 4, 4), "holes")
-    return calls | composites
+    return calls | composites | {ops.upload.default: (cu_seqlens, "indices", 4, torch.device("cuda"))}
 
 
 @pytest.mark.parametrize("spoil", [lambda tensor: None, torch.Tensor.to_sparse], ids=["none", "sparse"])

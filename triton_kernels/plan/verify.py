@@ -120,8 +120,9 @@ def verify_kernel(
         tl.device_assert(whole, "packattn: the plan's slots do not cover its queries and keys")
 
 
-def verify(plan: Plan) -> None:
+def verify(plan: Plan, only_load: bool = False) -> None:
+    """One compiled form serves every plan. Triton loads it, and launches nothing, for a grid of 0."""
     queries, keys, slots, cuts = plan
     sizes = slots.shape[0] - HEADER_ROWS, queries.shape[0], queries.shape[1], keys.shape[1]
     flags = int(cuts != ""), int(cuts == "branches")
-    verify_kernel.launch(grid_size(slots, 1), (queries, keys, slots, *sizes, *flags), OPTIONS)
+    verify_kernel.launch(0 if only_load else grid_size(slots, 1), (queries, keys, slots, *sizes, *flags), OPTIONS)

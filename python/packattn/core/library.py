@@ -17,10 +17,10 @@ def implement(name: str, function: Callable[..., Any], dispatch_key: str, with_k
     _library.impl(name, hide_from_dynamo(function), dispatch_key, with_keyset=with_keyset)
 
 
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
     """Define and return an inner op, which the compiler keeps whole. `fake` returns unwritten results."""
     # The compiler may hand an op any strides: what a kernel cannot read is copied, and results are contiguous.
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, *tags))
     op = getattr(torch.ops.packattn, name).default
     implement(name, _refusing_none(schema, real), "CompositeExplicitAutograd")
     torch.library.register_fake(op, functools.partial(_call_fake, _refusing_none(schema, fake)), lib=_library)

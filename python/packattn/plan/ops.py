@@ -12,7 +12,8 @@ from packattn.core.checks import is_dtensor
 from packattn.core.replay import replayed
 from packattn.plan import checks, intervals, offsets, trees
 from packattn.plan.format import Plan, empty_intervals_plan, empty_plan
-from packattn.plan.verify import seal
+from packattn.plan.upload import upload
+from packattn.plan.verify import prepare_to_verify, seal
 
 Parts = tuple[Tensor, Tensor, Tensor]
 
@@ -29,6 +30,7 @@ def plan_intervals(first: Tensor, last: Tensor, until: Tensor | None, key_tokens
 
 def plan_tree(cu_seqlens: Tensor, parents: Tensor, tokens: int, window: int, device: torch.device) -> Plan:
     """Plan one row of prefix trees. A token sees itself and `window` tokens up its path, or all if that is -1."""
+    cu_seqlens, parents = upload("cu_seqlens", cu_seqlens, tokens, device), upload("parents", parents, tokens, device)
     queries, keys, slots = torch.ops.packattn.plan_tree.default(cu_seqlens, parents, tokens, window, device)
     return Plan(queries, keys, slots, "branches")
 
@@ -49,7 +51,9 @@ def plan_pack(
     """
     checks.check_window(window_size)
     if not plain:
-        cu_seqlens, cu_seqlens_k, parents = _whole(cu_seqlens), _whole(cu_seqlens_k), _whole(parents)
+        cu_seqlens = upload("cu_seqlens", _whole(cu_seqlens), tokens[0], device)
+        cu_seqlens_k = upload("cu_seqlens_k", _whole(cu_seqlens_k), tokens[1], device)
+        parents = upload("parents", _whole(parents), tokens[0], device)
     if parents is None:
         make = _plan if plain else torch.ops.packattn.plan.default
         window = (window_size[0], 0) if causal else window_size
@@ -116,20 +120,29 @@ def _on_exact_device(function: Callable[..., Parts]) -> Callable[..., Parts]:
     return lambda *inputs: function(*inputs[:-1], torch.empty(0, device=inputs[-1]).device)
 
 
+def _handing_out(planner: Callable[..., Parts]) -> Callable[..., Parts]:
+    def plan(*inputs: Any) -> Parts:
+        parts = planner(*inputs)
+        prepare_to_verify(*parts)
+        return parts
+
+    return plan
+
+
 _RESULTS = "(Tensor queries, Tensor keys, Tensor slots)"
 library.define(
     "plan(Tensor cu_seqlens, Tensor? cu_seqlens_k, SymInt query_tokens, SymInt key_tokens, SymInt[] window_size, "
     f"Device device) -> {_RESULTS}",
-    _on_exact_device(_plan),
+    _handing_out(_on_exact_device(_plan)),
     _on_exact_device(_plan_fake),
 )
 library.define(
     f"plan_tree(Tensor cu_seqlens, Tensor parents, SymInt tokens, SymInt window, Device device) -> {_RESULTS}",
-    _on_exact_device(_plan_tree),
+    _handing_out(_on_exact_device(_plan_tree)),
     _on_exact_device(_plan_tree_fake),
 )
 library.define(
     f"plan_intervals(Tensor first, Tensor last, Tensor? until, SymInt key_tokens) -> {_RESULTS}",
-    _plan_intervals,
+    _handing_out(_plan_intervals),
     _plan_intervals_fake,
 )

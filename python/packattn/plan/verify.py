@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packattn import _C
 from packattn.compat.torch import WRITES
+from packattn.core import machine
 from packattn.core.replay import dense_copy, step
 from packattn.plan import planners
 from packattn.plan.format import Plan
@@ -21,6 +22,16 @@ _PARTS = ("the plan's queries", "the plan's keys", "the plan's slots")
 def seal(queries: Tensor, keys: Tensor, slots: Tensor, cuts: str, is_new: bool = False) -> None:
     """A plan `is_new` if no op of torch's has written to it."""
     step(_C.seal, None if is_new else WRITES, queries, keys, slots, cuts)
+
+
+def prepare_to_verify(queries: Tensor, keys: Tensor, slots: Tensor) -> None:
+    """For a sealed plan that a caller is given.
+
+    The compiler warms a CUDA graph up on the plan itself, but captures it on a copy, which has no seal. The check would
+    then first run in the capture, where a driver may refuse to load its kernel.
+    """
+    if machine.kind(slots.device) == "cuda":
+        planners.for_device(slots.device)[0].load_verifier(Plan(queries, keys, slots, ""))
 
 
 def with_verified_plan(record: Record) -> Record:
