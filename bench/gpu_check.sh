@@ -103,7 +103,7 @@ step_heads() {
   run_bench --variants size-256 size-512 size-96 value-size dropout size-80 size-72 --peers "${quick_peers[@]}" --rounds 3
 }
 step_mma-tests() {
-  PYTHONPATH=$PYTHONPATH:bench run_tests -p mma_sync tests/test_{accuracy,isolation,rows,trees,hardware}.py
+  PYTHONPATH=$PYTHONPATH:bench run_tests -p mma_sync tests/test_{accuracy,isolation,rows,trees,hardware,graphs,streams}.py
 }
 step_mma-sync() { run_bench --mma-sync --variants standard small-heads size-256; }
 step_realistic() { run_bench --variants realistic --timeout 180; }

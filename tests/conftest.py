@@ -1,6 +1,8 @@
 """Devices and markers. `-k cuda` selects every test that needs a GPU, real or simulated."""
 
 import os
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, real or simulated")
     config.addinivalue_line("markers", "hardware: needs a real GPU")
     config.addinivalue_line("markers", "simulated: needs the simulator")
+    config.addinivalue_line("markers", "caching_allocator: needs a GPU, and torch's cache, which the simulator has off")
     config.addinivalue_line("markers", "slow: left out unless -m selects it")
     config.addinivalue_line("markers", "every_arch: the small set of GPU tests to repeat on each architecture")
 
@@ -33,8 +36,19 @@ def pytest_itemcollected(item):
     if item.get_closest_marker("simulated"):
         item.add_marker(pytest.mark.cuda)
         item.add_marker(pytest.mark.skipif(not SIMULATED, reason="needs the simulator"))
+    if item.get_closest_marker("caching_allocator"):
+        item.add_marker(pytest.mark.cuda)
     if item.get_closest_marker("cuda"):
         item.add_marker(pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=SIMULATED)
+def allocator(request):
+    """Tests of graphs and streams give up the exact bounds that each tensor otherwise has on the simulator."""
+    import gpusim
+
+    with gpusim.caching_allocator() if request.node.get_closest_marker("caching_allocator") else nullcontext():
+        yield
 
 
 @pytest.fixture(params=["cpu", "cuda"] if HAS_CUDA else ["cpu"])
@@ -69,6 +83,30 @@ def fresh_choices():
     clear()
     yield
     clear()
+
+
+@pytest.fixture
+def fresh_verifier(monkeypatch):
+    """As in a new process, the kernel that checks a plan has not been loaded."""
+    import triton
+
+    from packattn.plan import gpu
+    from packattn.triton_kernels.compat.launcher import cached_kernel
+    from packattn.triton_kernels.plan import verify
+
+    monkeypatch.setattr(verify, "verify_kernel", cached_kernel(triton.jit, debug=True)(verify.verify_kernel.kernel.fn))
+    monkeypatch.setattr(gpu, "_can_verify", set())
+
+
+@pytest.fixture
+def in_graphs(fresh_compiler, fresh_verifier, monkeypatch):
+    """Compiles a function for CUDA graphs. The test fails unless some were replayed."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    torch._dynamo.utils.counters.clear()
+    yield partial(torch.compile, mode="reduce-overhead", fullgraph=True)
+    assert replays and not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    torch.compiler.reset()
 
 
 @pytest.fixture(scope="session")

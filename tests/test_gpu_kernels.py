@@ -19,9 +19,9 @@ pytest.importorskip("triton")
 
 
 def run_script(name, *arguments, **environment):
-    command = [sys.executable, Path(__file__).with_name(name), *arguments]
+    command = [sys.executable, Path(__file__).parent / name, *arguments]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_portable_kernels_and_the_planner_in_the_interpreter():
@@ -30,8 +30,10 @@ def test_the_portable_kernels_and_the_planner_in_the_interpreter():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["80", "90"])
-def test_every_kernel_compiles(architecture):
-    run_script("without_gpu.py", architecture)
+def test_every_kernel_compiles(architecture, tmp_path):
+    run_script("without_gpu.py", architecture, TRITON_CACHE_DIR=str(tmp_path))
+    if architecture == "90":
+        run_script("gpusim/machine_code.py", tmp_path)
 
 
 @pytest.mark.slow

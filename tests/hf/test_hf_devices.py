@@ -87,7 +87,7 @@ def test_cuda_training_never_waits_for_the_device():
     assert loss.item() == expected
 
 
-@pytest.mark.hardware
+@pytest.mark.caching_allocator
 def test_cuda_graphs_follow_the_packing():
     model, *eagers = models("llama", "cuda", layers=1)
     torch.compiler.reset()

@@ -11,10 +11,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import packattn
 from oracle import offsets
 from packattn.linear import paths
 from packattn.plan import plan_intervals, plan_tree
-from test_hardware import capture
+from test_graphs import capture
+from test_streams import SLOW_CYCLES
 
 ops = torch.ops.packattn
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -176,7 +178,7 @@ def test_the_flop_counter(config, forward):
     assert counter.get_total_flops() == 3 * forward
 
 
-@pytest.mark.hardware
+@pytest.mark.caching_allocator
 @each_config()
 @each_layout
 def test_one_cuda_graph_serves_every_packing(config, parents):
@@ -186,6 +188,32 @@ def test_one_cuda_graph_serves_every_packing(config, parents):
         case.cu_seqlens.copy_(offsets(lengths))
         graph.replay()
         assert_same_bits(result, case.run())
+
+
+@pytest.mark.caching_allocator
+@each_config(["conv"])
+def test_compiled_graphs_follow_a_tree_on_the_host(in_graphs, config):
+    compiled = in_graphs(packattn.varlen_conv1d)
+    for lengths in ([40, 20, 4], [1, 3, 60], [0, 32, 32]):
+        case = build(config, "cuda", lengths, parents=[-1, 0, 0])
+        torch.compiler.cudagraph_mark_step_begin()
+        on_host = case.but(cu_seqlens=case.cu_seqlens.cpu(), parents=case.parents.cpu())
+        assert_same_bits(on_host.run(compiled), case.run())
+
+
+@pytest.mark.caching_allocator
+@BOTH
+@each_layout
+def test_a_side_stream_waits_for_its_slow_producer(config, parents):
+    case = build(config, "cuda", [40, 70, 9], parents=parents)
+    expected, late = case.run(), case.but(cu_seqlens=torch.zeros_like(case.cu_seqlens))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW_CYCLES)
+        late.cu_seqlens.copy_(case.cu_seqlens)
+        result = late.run()
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
 
 
 @pytest.mark.hardware

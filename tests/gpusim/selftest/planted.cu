@@ -132,3 +132,7 @@ extern "C" const char* run(int kernel, const float* in, float* out, int bug) {
   cudaError_t error = cudaGetLastError();
   return error ? cudaGetErrorString(error) : "";
 }
+
+extern "C" int allow_more_shared_memory() {
+  return cudaFuncSetAttribute(reverse, cudaFuncAttributeMaxDynamicSharedMemorySize, 64 << 10);
+}

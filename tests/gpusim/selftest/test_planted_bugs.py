@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.get_device_capability() != (9, 0), re
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def library(tmp_path_factory):
     library = tmp_path_factory.mktemp("nvcc") / "planted.so"
     source = Path(__file__).with_name("planted.cu")
     flags = [
@@ -22,7 +22,12 @@ def run(tmp_path_factory):
         "-gencode=arch=compute_90a,code=[sm_90a,compute_90a]",
     ]
     subprocess.run(["nvcc", *flags, source, "-o", library], check=True)
-    entry = ctypes.CDLL(str(library)).run
+    return ctypes.CDLL(str(library))
+
+
+@pytest.fixture(scope="module")
+def run(library):
+    entry = library.run
     entry.restype = ctypes.c_char_p
 
     def call(kernel, bug):
@@ -53,3 +58,10 @@ def run(tmp_path_factory):
 )
 def test_outcome(run, kernel, bug, outcome):
     assert outcome in run(kernel, bug)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs GPUSIM_DEVICES=2")
+def test_shared_memory_is_opted_into_on_each_device(library, run):
+    with torch.cuda.device(1):
+        assert library.allow_more_shared_memory() == 0 and run(0, 8) == "right"
+    assert "invalid launch" in run(0, 8)

@@ -54,3 +54,17 @@ def test_peak_memory_and_pinning():
     torch.empty(1000, device="cuda")
     assert torch.ones(3).pin_memory().is_pinned() and not torch.ones(3).is_pinned()
     assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == (before, before + 4096)
+
+
+@pytest.mark.caching_allocator
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_cpu_in_a_stream_that_is_held(name):
+    x, on_gpu = torch.randn(4, 6), torch.zeros(4, 6, device="cuda")
+    torch.cuda._sleep(1)
+    got, expected = CASES[name](on_gpu.copy_(x.pin_memory(), non_blocking=True)), CASES[name](x)
+    assert got.stride() == expected.stride() and torch.equal(got.cpu(), expected)
+
+
+def test_a_graph_is_refused_without_the_caching_allocator():
+    with pytest.raises(RuntimeError, match="caching_allocator"):
+        torch.cuda.CUDAGraph().capture_begin()

@@ -1,24 +1,21 @@
 // The part of the CUDA runtime and driver APIs that PyTorch, Triton and nvcc's launch stubs call.
-// Everything is synchronous; streams and events are only handles.
-#include <cuda.h>
-#include <cuda_runtime_api.h>
+// Streams, events and graphs are in streams.cpp.
 #include <dlfcn.h>
 
-#include <chrono>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
 
-#include "machine.h"
+#include "driver.h"
 
-#pragma GCC visibility push(default)
 namespace {
 
 struct Function {
   std::string ptx;
   const char* name;
   const void* image;
-  std::unique_ptr<Kernel> kernel;
+  int home = -1;  // a module belongs to one context, but the runtime loads its kernels in each
+  std::map<int, std::unique_ptr<Kernel>> kernels;
 };
 struct Record {
   std::string name;
@@ -31,9 +28,10 @@ struct State {
   std::unordered_map<const void*, Function> variables;  // only name and image are used
   std::map<u64, size_t> pinned;
   u64 bytes_in_use[2] = {};  // now, and at the peak
-  std::string next_module_ptx, last_fault;
+  std::string last_fault;
   std::vector<Record> records;
   bool skips_kernels = false;
+  char contexts[Device::kMost];  // their addresses are the primary contexts
   const char* (*find_ptx)(const char* library, const void* image, const char* kernel) = nullptr;
 };
 State& state() {
@@ -41,9 +39,11 @@ State& state() {
   return *s;
 }
 thread_local cudaError_t last_error = cudaSuccess;
+thread_local std::string next_module_ptx;
 // A new thread has no context. Allocating does not give it one, since torch's cache may spare it that call.
 thread_local CUcontext current_context = nullptr;
-CUcontext primary_context() { return CUcontext(&state()); }
+CUcontext primary_context(int id) { return CUcontext(state().contexts + id); }
+bool is_device(int id) { return id >= 0 && id < device().count; }
 thread_local struct {
   dim3 grid, block;
   size_t shared;
@@ -56,7 +56,8 @@ Kernel& kernel_of(const void* handle) {
   auto found = state().functions.find(handle);
   if (found == state().functions.end()) fault("launch of an unknown kernel");
   Function& f = found->second;
-  if (f.kernel) return *f.kernel;
+  const int id = f.home < 0 ? current_device() : f.home;
+  if (auto parsed = f.kernels.find(id); parsed != f.kernels.end()) return *parsed->second;
   if (f.ptx.empty()) {
     Dl_info library{};
     dladdr(f.image, &library);
@@ -65,9 +66,9 @@ Kernel& kernel_of(const void* handle) {
     f.ptx = text;
   }
   LOCKED;
-  f.kernel = parse_kernel(f.ptx, f.name);
+  auto kernel = parse_kernel(f.ptx, f.name);
   std::string().swap(f.ptx);
-  return *f.kernel;
+  return *f.kernels.try_emplace(id, std::move(kernel)).first->second;
 }
 
 // A variable is placed when any kernel of its module is parsed.
@@ -89,41 +90,67 @@ bool holds(const std::map<u64, size_t>& ranges, const void* pointer) {
   return after != ranges.begin() && u64(pointer) - std::prev(after)->first < std::prev(after)->second;
 }
 
-template <class F>
-cudaError_t guarded(cudaError_t failure, F f) {
-  try {
-    f();
-    return cudaSuccess;
-  } catch (const std::exception& error) {
-    fprintf(stderr, "gpusim: %s\n", (state().last_fault = error.what()).c_str());
-    return last_error = failure;
-  }
-}
 CUresult as_driver(cudaError_t error) {
   last_error = cudaSuccess;
   return CUresult(error);
 }
 
-cudaError_t launch(const void* handle, Launch shape, void** arguments) {
+void run_and_record(Kernel& kernel, const Launch& shape, void** arguments, int id) {
+  LOCKED;
+  counters = {};
+  device().run_on(id);
+  try {
+    run(kernel, shape, arguments);
+  } catch (const Fault& error) {
+    device().run_on(-1);
+    throw Fault(error.what() + ("\n  in " + kernel.name.substr(0, 200)));
+  }
+  device().run_on(-1);
+  state().records.push_back({kernel.name, shape, counters});
+  if (device().print_stats)
+    fprintf(stderr,
+            "gpusim: %.60s instructions=%lu tensor_flops=%lu read=%lu written=%lu bank_conflicts=%lu local=%lu\n",
+            kernel.name.c_str(), counters.instructions, counters.tensor_flops, counters.bytes_read,
+            counters.bytes_written, counters.bank_conflicts, counters.local_accesses);
+}
+
+cudaError_t launch(const void* handle, Launch shape, void** arguments, cudaStream_t stream) {
   if (state().skips_kernels) return cudaSuccess;
   return guarded(cudaErrorLaunchFailure, [&] {
     Kernel& kernel = kernel_of(handle);
-    LOCKED;
+    const std::string what = "a launch of " + kernel.name.substr(0, 200);
+    const int id = current_device(), home = state().functions[handle].home;
+    if (!current_context) fault("%s in a thread that has no context", what.c_str());
+    if (home >= 0 && home != id) fault("%s on device %d, but it was loaded on device %d", what.c_str(), id, home);
     if (shape.cluster[0] * shape.cluster[1] * shape.cluster[2] == 1)
       memcpy(shape.cluster, kernel.cluster, sizeof shape.cluster);
-    counters = {};
-    try {
-      run(kernel, shape, arguments);
-    } catch (const Fault& error) {
-      throw Fault(error.what() + ("\n  in " + kernel.name.substr(0, 200)));
-    }
-    state().records.push_back({kernel.name, shape, counters});
-    if (device().print_stats)
-      fprintf(stderr,
-              "gpusim: %.60s instructions=%lu tensor_flops=%lu read=%lu written=%lu bank_conflicts=%lu local=%lu\n",
-              kernel.name.c_str(), counters.instructions, counters.tensor_flops, counters.bytes_read,
-              counters.bytes_written, counters.bank_conflicts, counters.local_accesses);
+    std::vector<std::string> values;
+    for (size_t p = 0; p < kernel.params.size(); ++p)
+      values.emplace_back(static_cast<const char*>(arguments[p]), kernel.params[p].size);
+    submit(stream, what.c_str(), [&kernel, shape, id, values = std::move(values)]() mutable {
+      std::vector<void*> pointers;
+      for (std::string& value : values) pointers.push_back(value.data());
+      run_and_record(kernel, shape, pointers.data(), id);
+    });
   });
+}
+
+// Unlike the driver, the runtime gives the thread a context.
+cudaError_t launch_by_runtime(const void* handle, const Launch& shape, void** arguments, cudaStream_t stream) {
+  if (!current_context) current_context = primary_context(0);
+  return launch(handle, shape, arguments, stream);
+}
+
+void copy(void* to, const void* from, size_t bytes) {
+  LOCKED;
+  for (const void* end : {(const void*)to, from})
+    if (holds(device().allocations, end)) device().global(u64(end), bytes);
+  memmove(to, from, bytes);
+}
+
+bool is_pageable(const void* pointer) {
+  LOCKED;
+  return !holds(device().allocations, pointer);
 }
 
 cudaError_t set_attribute(const void* handle, int attribute, int value) {
@@ -181,10 +208,6 @@ int device_attribute(int attribute) {
   }
 }
 
-template <class Handle>
-Handle new_handle() {
-  return reinterpret_cast<Handle>(new double(0));
-}
 void* own_symbol(const char* name) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   return dlsym(self, name);
@@ -193,14 +216,23 @@ const char* error_text(int error) { return error ? state().last_fault.c_str() : 
 
 }  // namespace
 
+cudaError_t report(cudaError_t error, const char* reason) {
+  fprintf(stderr, "gpusim: %s\n", (state().last_fault = reason).c_str());
+  return last_error = error;
+}
+
+int current_device() { return current_context ? reinterpret_cast<char*>(current_context) - state().contexts : 0; }
+
+#pragma GCC visibility push(default)
 extern "C" {
 
-// For site/gpusim.py
+// For site/
 
 void gpusim_set_ptx_finder(const char* (*find)(const char*, const void*, const char*)) { state().find_ptx = find; }
-void gpusim_set_next_module(const char* ptx) { state().next_module_ptx = ptx; }
+void gpusim_set_next_module(const char* ptx) { next_module_ptx = ptx; }
 void gpusim_skip_kernels(bool skip) { state().skips_kernels = skip; }
 u64* gpusim_bytes_in_use() { return state().bytes_in_use; }
+bool gpusim_is_allocated(const void* pointer) { return !is_pageable(pointer); }
 size_t gpusim_launch_count() { return state().records.size(); }
 const char* gpusim_launch(size_t index, Counters* out) {
   *out = state().records[index].counters;
@@ -235,8 +267,8 @@ cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {
   *kernel = stub;
   return cudaSuccess;
 }
-cudaError_t cudaLaunchKernel(const void* f, dim3 g, dim3 b, void** args, size_t shared, cudaStream_t) {
-  return launch(f, {{g.x, g.y, g.z}, {b.x, b.y, b.z}, {1, 1, 1}, shared}, args);
+cudaError_t cudaLaunchKernel(const void* f, dim3 g, dim3 b, void** args, size_t shared, cudaStream_t s) {
+  return launch_by_runtime(f, {{g.x, g.y, g.z}, {b.x, b.y, b.z}, {1, 1, 1}, shared}, args, s);
 }
 cudaError_t __cudaLaunchKernel(const void* f, dim3 g, dim3 b, void** args, size_t shared, cudaStream_t s) {
   return cudaLaunchKernel(f, g, b, args, shared, s);
@@ -249,7 +281,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* f, void
   for (unsigned a = 0; a < c->numAttrs; ++a)
     if (c->attrs[a].id == cudaLaunchAttributeClusterDimension)
       memcpy(shape.cluster, &c->attrs[a].val.clusterDim, sizeof shape.cluster);
-  return launch(f, shape, args);
+  return launch_by_runtime(f, shape, args, c->stream);
 }
 cudaError_t cudaFuncSetAttribute(const void* f, cudaFuncAttribute attribute, int value) {
   return set_attribute(f, attribute, value);
@@ -279,19 +311,22 @@ cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); 
 cudaError_t cudaPeekAtLastError() { return last_error; }
 const char* cudaGetErrorString(cudaError_t error) { return error_text(error); }
 cudaError_t cudaGetDeviceCount(int* n) {
-  *n = 1;
+  *n = device().count;
   return cudaSuccess;
 }
 cudaError_t cudaGetDevice(int* id) {
-  *id = 0;
+  *id = current_device();
   return cudaSuccess;
 }
 cudaError_t cudaSetDevice(int id) {
-  if (id) return cudaErrorInvalidDevice;
-  current_context = primary_context();
+  if (!is_device(id)) return report(cudaErrorInvalidDevice, "there is no such device: see GPUSIM_DEVICES");
+  current_context = primary_context(id);
   return cudaSuccess;
 }
-cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
+  *can = 0;
+  return cudaSuccess;
+}
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = CUDA_VERSION;
   return cudaSuccess;
@@ -338,19 +373,22 @@ cudaError_t cudaGetDriverEntryPoint(const char* name, void** out, unsigned long 
 // The runtime: memory
 
 cudaError_t cudaMalloc(void** out, size_t bytes) {
+  if (auto error = guarded(cudaErrorStreamCaptureUnsupported, [] { refuse_in_capture("cudaMalloc"); })) return error;
   LOCKED;
   if (!(*out = bytes ? device().allocate(bytes) : nullptr) && bytes) return cudaErrorMemoryAllocation;
+  if (*out) device().homes[u64(*out)] = current_device();
   u64* used = state().bytes_in_use;
   used[0] += charged(bytes);
   used[1] = std::max(used[0], used[1]);
   return cudaSuccess;
 }
 cudaError_t cudaFree(void* pointer) {
+  const cudaError_t status = guarded(cudaErrorLaunchFailure, finish_streams);
   LOCKED;
   if (auto found = device().allocations.find(u64(pointer)); found != device().allocations.end())
     state().bytes_in_use[0] -= charged(found->second);
   device().release(pointer);
-  return cudaSuccess;
+  return status;
 }
 cudaError_t cudaMallocAsync(void** out, size_t bytes, cudaStream_t) { return cudaMalloc(out, bytes); }
 cudaError_t cudaFreeAsync(void* pointer, cudaStream_t) { return cudaFree(pointer); }
@@ -375,16 +413,16 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *free = *total = 80ull << 30;
   return cudaSuccess;
 }
-cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
-  LOCKED;
+// Pageable memory is read or written before the call returns.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
   return guarded(cudaErrorInvalidValue, [&] {
-    for (const void* end : {(const void*)to, from})
-      if (holds(device().allocations, end)) device().global(u64(end), bytes);
-    memmove(to, from, bytes);
+    if (is_pageable(to) || is_pageable(from)) synchronize(stream, "a copy to or from pageable memory");
+    submit(stream, "a copy", [=] { copy(to, from, bytes); });
   });
 }
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
-  return cudaMemcpy(to, from, bytes, kind);
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  const cudaError_t status = cudaMemcpyAsync(to, from, bytes, kind, nullptr);
+  return status ? status : cudaStreamSynchronize(nullptr);
 }
 cudaError_t cudaGetSymbolAddress(void** out, const void* symbol) {
   return guarded(cudaErrorInvalidSymbol, [&] { *out = variable_of(symbol, 0, 0); });
@@ -403,71 +441,24 @@ cudaError_t cudaMemcpyFromSymbolAsync(void* to, const void* symbol, size_t bytes
                                       cudaStream_t) {
   return cudaMemcpyFromSymbol(to, symbol, bytes, offset, kind);
 }
-cudaError_t cudaMemset(void* to, int value, size_t bytes) {
-  LOCKED;
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
   return guarded(cudaErrorInvalidValue, [&] {
-    if (bytes) memset(device().global(u64(to), bytes), value, bytes);
+    submit(stream, "a memset", [=] {
+      LOCKED;
+      if (bytes) memset(device().global(u64(to), bytes), value, bytes);
+    });
   });
 }
-cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) { return cudaMemset(to, value, bytes); }
+cudaError_t cudaMemset(void* to, int value, size_t bytes) { return cudaMemsetAsync(to, value, bytes, nullptr); }
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* pointer) {
   LOCKED;
   *out = {};
   out->type = holds(state().pinned, pointer)         ? cudaMemoryTypeHost
               : holds(device().allocations, pointer) ? cudaMemoryTypeDevice
                                                      : cudaMemoryTypeUnregistered;
-  return cudaSuccess;
-}
-
-// The runtime: streams and events
-
-cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
-  *least = 0;
-  *greatest = -5;
-  return cudaSuccess;
-}
-cudaError_t cudaStreamCreate(cudaStream_t* s) {
-  *s = new_handle<cudaStream_t>();
-  return cudaSuccess;
-}
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { return cudaStreamCreate(s); }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { return cudaStreamCreate(s); }
-cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamQuery(cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return cudaSuccess; }
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* status, unsigned long long*, cudaGraph_t*,
-                                     const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode) {
-  return guarded(cudaErrorNotSupported, [] { fault("CUDA graphs are not simulated"); });
-}
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
-cudaError_t cudaEventCreate(cudaEvent_t* e) {
-  *e = new_handle<cudaEvent_t>();
-  return cudaSuccess;
-}
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned) { return cudaEventCreate(e); }
-cudaError_t cudaEventDestroy(cudaEvent_t e) {
-  delete reinterpret_cast<double*>(e);
-  return cudaSuccess;
-}
-cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t) {
-  *reinterpret_cast<double*>(e) =
-      std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
-  return cudaSuccess;
-}
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned) { return cudaEventRecord(e, s); }
-cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t from, cudaEvent_t to) {
-  *ms = *reinterpret_cast<double*>(to) - *reinterpret_cast<double*>(from);
+  if (auto after = device().homes.upper_bound(u64(pointer));
+      out->type == cudaMemoryTypeDevice && after != device().homes.begin())
+    out->device = std::prev(after)->second;
   return cudaSuccess;
 }
 
@@ -486,20 +477,21 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
   return CUDA_SUCCESS;
 }
 CUresult cuGetErrorName(CUresult error, const char** text) { return cuGetErrorString(error, text); }
-CUresult cuDeviceGet(CUdevice* out, int) {
-  *out = 0;
-  return CUDA_SUCCESS;
+CUresult cuDeviceGet(CUdevice* out, int id) {
+  *out = id;
+  return is_device(id) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 CUresult cuDeviceGetCount(int* n) {
-  *n = 1;
+  *n = device().count;
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   *value = device_attribute(attribute);
   return CUDA_SUCCESS;
 }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
-  *context = primary_context();
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice id) {
+  if (!is_device(id)) return CUDA_ERROR_INVALID_DEVICE;
+  *context = primary_context(id);
   return CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
@@ -515,28 +507,32 @@ CUresult cuCtxSetCurrent(CUcontext context) {
   current_context = context;
   return CUDA_SUCCESS;
 }
-CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
-  *status = CU_STREAM_CAPTURE_STATUS_NONE;
-  return CUDA_SUCCESS;
-}
 CUresult cuCtxGetDevice(CUdevice* out) {
-  *out = 0;
-  return CUDA_SUCCESS;
+  *out = current_device();
+  return current_context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 CUresult cuCtxGetLimit(size_t* value, CUlimit) {
   *value = size_t(1) << 30;
   return CUDA_SUCCESS;
 }
 CUresult cuCtxSetLimit(CUlimit, size_t) { return CUDA_SUCCESS; }
+// Loading may wait for the device, so a driver may refuse it in a capture of any mode.
 CUresult cuModuleLoadData(CUmodule* module, const void*) {
-  *module = CUmodule(new std::string(std::exchange(state().next_module_ptx, "")));
-  return CUDA_SUCCESS;
+  std::string ptx = std::exchange(next_module_ptx, "");
+  return as_driver(guarded(cudaErrorStreamCaptureUnsupported, [&] {
+    const size_t entry = std::min(ptx.find(".entry"), ptx.size());
+    const std::string name = ptx.substr(entry, ptx.find('(', entry) - entry);
+    if (!current_context) fault("a module is loaded in a thread that has no context (%s)", name.c_str());
+    if (device_is_capturing()) fault("a module is first loaded in a capture (%s)", name.c_str());
+    *module = CUmodule(new Function{std::move(ptx), nullptr, nullptr, current_device()});
+  }));
 }
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) {
   LOCKED;
-  *out = new_handle<CUfunction>();
-  state().functions[*out] = {*reinterpret_cast<std::string*>(module), strdup(name), nullptr};
+  const Function& loaded = *reinterpret_cast<Function*>(module);
+  char* const own_name = strdup(name);
+  state().functions[*out = CUfunction(own_name)] = {loaded.ptx, own_name, nullptr, loaded.home};
   return CUDA_SUCCESS;
 }
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
@@ -562,8 +558,8 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute, CUdeviceptr point
   return CUDA_SUCCESS;
 }
 CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
-                        unsigned shared, CUstream, void** args, void**) {
-  return as_driver(launch(f, {{gx, gy, gz}, {bx, by, bz}, {1, 1, 1}, shared}, args));
+                        unsigned shared, CUstream stream, void** args, void**) {
+  return as_driver(launch(f, {{gx, gy, gz}, {bx, by, bz}, {1, 1, 1}, shared}, args, stream));
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** args, void**) {
   Launch shape{{c->gridDimX, c->gridDimY, c->gridDimZ},
@@ -573,7 +569,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction f, void** args, vo
   for (unsigned a = 0; a < c->numAttrs; ++a)
     if (c->attrs[a].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
       memcpy(shape.cluster, &c->attrs[a].value.clusterDim, sizeof shape.cluster);
-  return as_driver(launch(f, shape, args));
+  return as_driver(launch(f, shape, args, c->hStream));
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* out, CUtensorMapDataType type, cuuint32_t rank, void* address,

@@ -30,6 +30,7 @@ void Device::release(void* pointer) {
     munmap(pointer, found->second + kRedZone);
   else
     free(pointer);
+  homes.erase(found->first);
   allocations.erase(found);
   hit_begin = hit_end = 0;
 }
@@ -41,6 +42,9 @@ void Device::find(u64 address, size_t bytes) {
   if (address - begin > size || bytes > size - (address - begin))
     fault("out of bounds: %zu bytes at offset %lu of the nearest global allocation, which has %zu", bytes,
           address - begin, size);
+  if (count > 1 && running >= 0)
+    if (auto home = homes.find(begin); home != homes.end() && home->second != running)
+      fault("a kernel on device %d touches memory of device %d", running, home->second);
   hit_begin = begin;
   hit_end = begin + size;
 }
