@@ -56,6 +56,17 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["cuda:0", "cuda:1"])
+def other_device(request):
+    """A GPU that is not the current one, and must not become it."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    current = 1 - torch.device(request.param).index
+    with torch.cuda.device(current):
+        yield request.param
+        assert torch.cuda.current_device() == current
+
+
 @pytest.fixture
 def fresh_compiler():
     """Inductor's worker pool, probes and precompiled headers would take longer than these small graphs do."""

@@ -221,7 +221,11 @@ cudaError_t report(cudaError_t error, const char* reason) {
   return last_error = error;
 }
 
-int current_device() { return current_context ? reinterpret_cast<char*>(current_context) - state().contexts : 0; }
+// Any handle but a primary context's stands for a context of the caller's own on device 0, such as a green one.
+int current_device() {
+  const u64 id = u64(current_context) - u64(state().contexts);
+  return id < Device::kMost ? id : 0;
+}
 
 #pragma GCC visibility push(default)
 extern "C" {
