@@ -28,7 +28,7 @@ peers=$("$python" bench/missing_peers.py) || exit 2
 echo "$peers"
 
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+trap 'kill ${sampler:-} 2>/dev/null; rm -rf "$work"' EXIT
 # A call adds to what earlier ones left.
 out=$work/results
 mkdir "$out" && { [[ ! -e $archive ]] || tar -xzf "$archive" -C "$out"; } || exit 2
@@ -124,6 +124,9 @@ export CUDA_DEVICE_ORDER=${CUDA_DEVICE_ORDER:-PCI_BUS_ID}
 visible=${CUDA_VISIBLE_DEVICES:-0}
 query=(nvidia-smi --id="${visible%%,*}")
 # A card slows its clock at its power limit, so the rate that counts is the one while it works.
+stdbuf -oL "${query[@]}" --query-gpu=clocks.sm,utilization.gpu --format=csv,noheader,nounits --loop-ms=250 \
+  >>"$work/samples" 2>/dev/null &
+sampler=$!
 clock_rate() {
   awk -F ', ' '$1 ~ /^[0-9]+$/ && $2 + 0 >= 50 { print $1 }' "$work/samples" | sort -n | awk '
     { rates[NR] = $1 }
@@ -138,24 +141,20 @@ record() {
 
 # Runs a step. Each file that it leaves says how it ended and which peers were missing.
 run_step() {
-  local step=$1 start=$SECONDS name=gpu-$1 deadline=$((SECONDS + step_seconds)) outcome file sampler
+  local step=$1 start=$SECONDS name=gpu-$1 deadline=$((SECONDS + step_seconds)) outcome file
   [[ $step != bench ]] || name=gpu
   local new=$work/$step log=gpu-$step.txt
   local stem=$new/$name
   mkdir -p "$new"
   ((deadline <= time_limit - grace_seconds)) || deadline=$((time_limit - grace_seconds))
   echo "== $step (at most $((deadline - start)) s)"
-  timeout $((deadline - start + grace_seconds)) "${query[@]}" --query-gpu=clocks.sm,utilization.gpu \
-    --format=csv,noheader,nounits --loop-ms=250 >"$work/samples" 2>/dev/null &
-  sampler=$!
+  : >"$work/samples"
   "step_$step" 2>&1 | tee "$work/log"
   case $? in
     0) outcome=passed ;;
     124 | 137) outcome="CUT SHORT" cut+=("$step") ;;
     *) outcome=FAILED ;;
   esac
-  kill $sampler 2>/dev/null
-  wait $sampler
   local ending="$step: $outcome ($((SECONDS - start)) s$(clock_rate))"
   [[ $outcome == passed && -e $stem.md ]] ||
     { printf '%s\n' "$ending" "$peers" "$source"; tr '\r' '\n' <"$work/log" | tail -n 2000; } >"$new/$log"

@@ -29,7 +29,7 @@ echo "${*@Q}" >>"$NOTES"
 [[ $* != *"${FAIL:-nothing}"* ]] || { echo "no luck in /home/someone/file.py"; exit 1; }
 [[ $1 != bench/missing_peers.py ]] || echo "MISSING PEERS: flash-3."
 # The card is sampled beside the step.
-[[ $* != *"${BUSY:-nothing}"* ]] || until [[ -e $NOTES.sampled ]]; do sleep 0.01; done
+[[ $* != *"${BUSY:-nothing}"* ]] || { touch "$NOTES.busy"; until [[ -e $NOTES.sampled ]]; do sleep 0.01; done; }
 while (($#)); do
   [[ $1 != --target ]] || mkdir "$2"
   [[ $1 != --out ]] || echo table >"${2%.md}.md"
@@ -39,6 +39,8 @@ done
 """
 NVIDIA_SMI = """#!/usr/bin/env bash
 [[ $* == *--loop* ]] || { echo "Some card, 1980 MHz"; exit; }
+[[ -n $BUSY ]] || exit
+until [[ -e $NOTES.busy ]]; do sleep 0.01; done
 printf '%s\\n' '345, 0' '1980, 100' '1410, 99' '[N/A], 100' '1755, 60'
 touch "$NOTES.sampled"
 """
@@ -55,7 +57,6 @@ def check(tmp_path):
 
     def call(**settings):
         notes.write_text("")
-        notes.with_suffix(".sampled").unlink(missing_ok=True)
         environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"} | places | settings
         ended = subprocess.run(
             ["bash", ROOT / "bench/gpu_check.sh", tmp_path / "out"], env=environment, capture_output=True, text=True
