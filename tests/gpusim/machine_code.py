@@ -68,7 +68,7 @@ def listings(path: Path) -> Iterator[str]:
         yield subprocess.run([tool("nvdisasm"), path], capture_output=True, text=True, check=True).stdout
         return
     with tempfile.TemporaryDirectory() as folder:
-        command = [tool("cuobjdump"), "--extract-elf", "all", path.resolve()]
+        command: list[str | Path] = [tool("cuobjdump"), "--extract-elf", "all", path.resolve()]
         subprocess.run(command, cwd=folder, capture_output=True, check=True)
         for cubin in sorted(Path(folder).glob("*.sm_90*.cubin")):
             yield from listings(cubin)
@@ -169,7 +169,8 @@ def follow(kernel: Kernel, index: int, state: State) -> Iterator[tuple[int, Stat
 def check_kernel(kernel: Kernel) -> list[str]:
     registers = -(-kernel.registers // 8) * 8  # as they are handed out
     start = 0, State(registers, registers, (frozenset(),))
-    seen, waiting, faults = {start}, [start], set()
+    seen, waiting = {start}, [start]
+    faults: set[tuple[int, str]] = set()
     while waiting:
         index, state = waiting.pop()
         faults.update((index, fault) for fault in find_faults(kernel.instructions[index], state))
