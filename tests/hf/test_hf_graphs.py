@@ -9,12 +9,13 @@ pytestmark = pytest.mark.caching_allocator
 
 
 @pytest.mark.usefixtures("in_graphs")
-def test_generating_from_a_static_cache():
+@pytest.mark.parametrize("backend", ["packattn", "packattn_auto"])
+def test_generating_from_a_static_cache(backend):
     """On a GPU, `generate` then compiles its steps for CUDA graphs unasked."""
     config, batch = tiny_config("llama", layers=1), padded(random_documents((9, 4)), "left")
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     expected = build(config, "eager").generate(**batch, **options)
-    model, batch = build(config, "packattn_auto").cuda(), {name: value.cuda() for name, value in batch.items()}
+    model, batch = build(config, backend).cuda(), {name: value.cuda() for name, value in batch.items()}
     actual = model.generate(**batch, **options, cache_implementation="static")
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
     assert_exact(torch.stack(actual.logits), torch.stack(expected.logits))

@@ -37,7 +37,7 @@ HYBRIDS = _types("""
 # Each query of these attends to the keys that an indexer selects.
 SELECTING = _types("deepseek_v32 glm_moe_dsa axk2 dots3_note_text hy_v4 qwen4_text qwen4_moe_text qwen4_exp_text")
 # These return another cache by default than a `DynamicCache` of keys and values, as do the two sets above.
-OWN_CACHE = _types("roc_bert whisper")
+OWN_CACHE = _types("dory roc_bert whisper")
 # Rotary positions are not enough for this: HunYuan, for one, weights its queries after it has rotated them.
 IGNORE_SHIFT = _types("""
     cohere cohere2 deepseek_v2 deepseek_v3 gemma gemma2 gemma3_text glm4 glm4_moe gpt_neox gpt_oss granite granitemoe
