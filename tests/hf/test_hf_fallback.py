@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from shrink import tiny_config
 from test_hf_auto import DISTINCT, computed, labelled, pair
 from test_hf_refusals import refused
@@ -174,6 +175,14 @@ def test_models_that_packattn_cannot_serve(name, changes):
         for part in (twin, twin.base_model):
             with refused(""):
                 part(**PACKED)
+
+
+def test_a_model_of_the_users_without_sdpa_changes_no_other_model_of_its_configuration():
+    class Own(transformers.PreTrainedModel):
+        config_class = transformers.LlamaConfig
+
+    Own._from_config(tiny_config("llama"), attn_implementation="packattn_auto")
+    assert_exact(*(model(**LEFT, use_cache=True).logits for model in pair("llama")))
 
 
 def test_a_model_that_chooses_it_later_and_then_leaves_it():

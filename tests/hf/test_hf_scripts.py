@@ -279,6 +279,12 @@ def rolled(function):
     return functools.wraps(function)(lambda *args: function(*args).roll(1, -2))
 
 
+def shifting_forward(model, forward=transformers.LlamaModel.forward, **inputs):
+    output = forward(model, **inputs)
+    output.last_hidden_state = output.last_hidden_state.roll(1, 1)
+    return output
+
+
 LLAMA = transformers.models.llama.modeling_llama
 CHANGES = {
     "steering": lambda model, _: model.model.layers[0].register_forward_hook(steer),
@@ -296,6 +302,7 @@ CHANGES = {
     "a forward": replace_forward,
     "another module's forward": borrow_forward,
     "a class's forward": lambda _, patch: patch.setattr(LLAMA.LlamaMLP, "forward", rolled(LLAMA.LlamaMLP.forward)),
+    "the backbone's forward": lambda _, patch: patch.setattr(LLAMA.LlamaModel, "forward", shifting_forward),
     "a function": lambda _, patch: patch.setattr(LLAMA, "rotate_half", rolled(LLAMA.rotate_half)),
 }
 

@@ -17,9 +17,9 @@ class RowCache(DynamicCache):
         super().__init__(config=config)
         self.updates: list[tuple[Tensor, Tensor, int]] = []
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.updates.append((keys, values, layer_idx))
-        return keys, values
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self.updates.append((key_states, value_states, layer_idx))
+        return key_states, value_states
 
     def fill(self, cache: DynamicCache, model: Any, placement: Placement, shifts: Tensor | None) -> DynamicCache:
         """Hand a real cache the `[B, H, T, D]` states that the padded batch would have, a layer at a time."""

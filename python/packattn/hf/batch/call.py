@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 
-from packattn.hf.batch.marks import MARKS, Batch, given_cache, read_batch
+from packattn.hf.batch.marks import CACHES, MARKS, Batch, given_cache, read_batch
 from packattn.hf.models.families import has_plain_cache
 from packattn.hf.models.profile import Profile
 from packattn.hf.models.signature import Signature
@@ -79,7 +79,8 @@ class Call(NamedTuple):
     def fills_cache_by_default(self) -> bool:
         config = self.profile.config
         wanted = self.given.get("use_cache") is not False and getattr(config, "use_cache", False)
-        return wanted and getattr(config, "is_decoder", True) and not self.profile.is_checkpointing
+        has_one = getattr(config, "is_decoder", True) and any(name in self.signature.declared for name in CACHES)
+        return wanted and has_one and not self.profile.is_checkpointing
 
     def covers(self, config: Any, rows: int, tokens: int) -> bool:
         """Whether a mask is for this call's tokens, and not for a vision tower's, say."""

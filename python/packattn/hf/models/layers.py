@@ -43,6 +43,8 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
     found = _Walk(model_homes(model), is_hybrid)
     for hook in (*global_hooks(), *hooks):
         found.check_code(hook, allow_list.HOOKS, "hook", model)
+    for base in shipped_classes(type(model)):  # A script may patch the class after the model is wrapped.
+        found.check_code(vars(base).get("forward"), allow_list.HEADS, "forward", model)
     for name in found.homes:
         for key, function in tuple(vars(sys.modules[name[:-1]]).items()):
             if isinstance(function, FunctionType) and not key.startswith("__"):  # Dynamo keeps its graphs here too.

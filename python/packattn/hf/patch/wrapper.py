@@ -59,7 +59,9 @@ def wrap(model: Any) -> None:
     compat.replace_gradient_hooks(model, overrides.require_gradient)
     if isinstance(model, PreTrainedModel):
         vars(model).setdefault("packattn_state", State())
-        if compat.default_backend(model) == "eager":
+        # A model of the user's may have a configuration of transformers', and says nothing of that family.
+        is_its_own = len(shipped_classes(cls)) > 0 or not type(model.config).__module__.startswith("transformers.")
+        if is_its_own and compat.default_backend(model) == "eager":
             default.EAGER.add(type(model.config))
         overrides.prepare_layers(model)
     if "forward" in vars(model):
