@@ -119,9 +119,10 @@ def judge(model_type):
     if verdict.packed == "untested":
         return verdict
     config = tiny_config(model_type)
-    if model_type not in MASKED and hasattr(config, "is_decoder"):
-        config.is_decoder = True
     outcome, reason = judge_auto(config, auto)
+    if model_type not in MASKED and getattr(config, "is_decoder", None) is False and outcome in SAVINGS:
+        config.is_decoder = True
+        outcome, reason = judge_auto(config, auto)
     return verdict._replace(auto=outcome, auto_reason=reason)
 
 

@@ -9,8 +9,8 @@ import transformers
 from shrink import tiny_config
 from test_hf_auto import DISTINCT, computed, labelled, pair
 from test_hf_refusals import refused
-from test_hf_scripts import LEFT, MASK, RIGHT
-from tiny import alone, assert_exact, build, gradients, pack, random_documents, without
+from test_hf_scripts import LEFT, MASK, RIGHT, assert_same_steps
+from tiny import EXACT, alone, assert_exact, build, gradients, pack, random_documents, relative_error, without
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel.scatter_gather import gather
 from transformers import (
@@ -42,13 +42,41 @@ def decode(model, batch):
 
 
 @pytest.mark.parametrize("batch", [LEFT, RIGHT], ids=["left", "right"])
-@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_next"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt_neox", "qwen3_next"])
 def test_a_decoding_loop_that_never_asks_for_its_cache(name, batch):
     model, default = pair(name)
     actual, expected = decode(model, batch), decode(default, batch)
     assert_exact(actual, expected)
     if name != "qwen3_next":  # Its cache is changed in place.
         assert_exact(gradients(model, actual.sin().sum()), gradients(default, expected.sin().sum()))
+
+
+def test_the_default_cache_of_a_model_with_cross_attention():
+    assert_exact(*(decode(model, LEFT) for model in pair("gpt2", add_cross_attention=True)))
+
+
+@torch.no_grad()
+def test_the_default_cache_under_checkpointing_without_gradients():
+    caches = []
+    for model in pair("llama"):
+        model.train().gradient_checkpointing_enable()
+        caches.append(model(**LEFT).past_key_values)
+    assert caches == [None, None] or relative_error(*(states(cache, False) for cache in caches)) < EXACT
+
+
+def test_an_encoder_whose_configuration_speaks_of_a_cache():
+    assert_exact(*(model(**labelled(RIGHT)).loss for model in pair("albert", AutoModelForMaskedLM, use_cache=True)))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_padding_that_is_read_through_the_cache(name):
+    def loss(model, batch):
+        output = model(**batch)
+        return output.logits[MASK].sin().sum() + output.past_key_values.layers[1].values.sin().sum()
+
+    assert_same_steps(pair(name), lambda model: loss(model, RIGHT))
+    with refused("reads the model's results at masked tokens"):
+        loss(pair(name)[0], labelled(RIGHT)).backward()
 
 
 def states(cache, only_real):

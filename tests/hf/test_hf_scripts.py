@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import logging
+import weakref
 
 import pytest
 import torch
@@ -204,8 +206,11 @@ def test_a_checkpointed_model_is_run_again_as_it_was_though_it_has_learned_since
         def loss(batch):
             return model(**batch)[0][:, 0].sin().sum()
 
-        losses = [checkpoint(loss, batch, use_reentrant=False) for batch in (RIGHT, TWINS)]
-        return sum(gradients(model, each) for each in losses)
+        batches = RIGHT, TWINS, padded(SEQUENCES[::-1])
+        losses = [checkpoint(loss, batch, use_reentrant=False) for batch in batches]
+        first = gradients(model, losses[0])
+        loss(padded(SEQUENCES))
+        return first + sum(gradients(model, each) for each in losses[1:])
 
     assert_exact(*map(step, pair("bert", AutoModel)))
 
@@ -471,6 +476,17 @@ def test_the_head_spreads_its_logits_in_place_wherever_the_copies_lie():
         batch = labelled(padded(random_documents(lengths)))
         real = batch["attention_mask"] == 1
         assert_exact(model(**batch).logits[real], default(**batch).logits[real])
+
+
+def test_results_are_freed_without_the_garbage_collector():
+    model = pair("llama")[0]
+    gc.disable()
+    try:
+        results = [model.model(**LEFT)[0], model(**labelled(RIGHT)).logits, model(**labelled(RIGHT)).past_key_values]
+        results = list(map(weakref.ref, results))
+        assert [result() for result in results] == [None] * 3
+    finally:
+        gc.enable()
 
 
 def peak_bytes(run):

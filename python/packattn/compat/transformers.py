@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import transformers
+import transformers.modeling_layers
 
 from packattn.compat import find
 
@@ -19,6 +20,8 @@ NEEDED = {
     ],
 }
 MASK_ARGUMENTS = ["config", "attention_mask", "position_ids"]
+# Whether a model that trains with checkpointing returns a cache when gradients are off, as in later releases.
+CACHES_WITHOUT_GRADIENTS = "is_grad_enabled" in inspect.getsource(transformers.modeling_layers)
 
 
 def probe() -> None:

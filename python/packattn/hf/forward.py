@@ -13,7 +13,7 @@ import torch
 from packattn.compat import dynamo
 from packattn.compat.torch import hide_from_dynamo, is_abstract
 from packattn.hf import AUTO
-from packattn.hf.auto import decide, default, evidence, head, unpack
+from packattn.hf.auto import decide, default, head, unpack
 from packattn.hf.auto.noise import Noise
 from packattn.hf.auto.pack import Packing, pack
 from packattn.hf.auto.savings import record
@@ -251,10 +251,8 @@ def _count(step: Step) -> None:
 
 def _watch(call: Call, packing: Packing, output: Any, in_compiled: bool) -> None:
     """Hook what follows the backbone: the backward, and the head."""
-    assert call.batch is not None
     if packing.watched is not None:
-        results = unpack.of_tokens(output, call.batch.shape)
-        evidence.watch(results, packing.watched, call.model.packattn_state, packing.evidence)
+        unpack.watch_results(output, packing, call.model.packattn_state)
     outer = call.outermost()
     # Under the compiler, hooks that change with each batch would make a new graph for each.
     if packing.placement and packing.head and not packing.head.is_noisy and outer is not call and not in_compiled:

@@ -1,8 +1,5 @@
 """The reasons for a call to stay on the default backend, and for its prefixes not to be shared."""
 
-import sys
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,7 +8,7 @@ from packattn.hf.batch.call import Call
 from packattn.hf.batch.inputs import is_marked, own_keywords
 from packattn.hf.batch.marks import BOUNDARIES, PASSING_THROUGH, Batch
 from packattn.hf.models import families
-from packattn.hf.models.layers import Layers, model_homes
+from packattn.hf.models.layers import Layers
 from packattn.hf.reason import UNPACK, Reason, holds, refuse
 
 # A backbone's inputs that are `[B, T, ...]`.
@@ -58,7 +55,7 @@ def why_layers_need_default(call: Call, layers: Layers) -> Reason | None:
         return layers.obstacle
     config = call.profile.config
     has_cross_layers = families.has_cross_attention(config) or hasattr(config, "decoder_layers")
-    if False in layers.directions and not has_cross_layers and not _builds_two_way_masks(call.model):
+    if False in layers.directions and not has_cross_layers and not call.model.packattn_may_see_ahead:
         return Reason("its layers attend both ways, and its mask does not")
     if not torch.backends.cuda.flash_sdp_enabled() and not torch.backends.cuda.mem_efficient_sdp_enabled():
         return Reason("the script has turned SDPA's fused kernels off, as second derivatives need")
@@ -82,12 +79,8 @@ def is_unpacked(batch: Batch, reason: Reason | None = None) -> bool:
 
 
 def is_causal(call: Call, layers: Layers) -> bool:
-    causal = layers.directions == {True} if layers.directions else not _builds_two_way_masks(call.model)
+    causal = layers.directions == {True} if layers.directions else not call.model.packattn_may_see_ahead
     return causal and call.given.get("is_causal", getattr(call.profile.config, "is_causal", None)) is not False
-
-
-def _builds_two_way_masks(model: Any) -> bool:
-    return any("create_bidirectional_mask" in vars(sys.modules[name[:-1]]) for name in model_homes(model))
 
 
 def why_rows_differ(call: Call, layers: Layers, is_quiet: bool) -> str | None:

@@ -1,7 +1,6 @@
 """Whether anything reads a backbone's results at its padding: the user's word, and what each backward shows."""
 
 import functools
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -34,22 +33,21 @@ def ignore_padding(model: torch.nn.Module) -> None:
         each.packattn_state.padding_is_read = False
 
 
-def watch(results: Iterable[Tensor], padding: Tensor, state: State, dropped_because: str | None) -> None:
-    """Look at the gradient of these `[B * T, ...]` or `[..., B, T, width]` results at the `[B, T]` padding.
+def watch(result: Tensor, padding: Tensor, state: State, dropped_because: str | None) -> None:
+    """Look at a result's gradient where `padding` is true, which broadcasts over all its dimensions but the last.
 
     If the padding was dropped, a gradient there raises. If it was computed, the model learns whether it may be dropped.
     """
-    for result in results:
-        if result.requires_grad:
-            result.register_hook(functools.partial(_look, padding, state, dropped_because))
+    if result.requires_grad:
+        result.register_hook(functools.partial(_look, padding, state, dropped_because))
 
 
 def _look(padding: Tensor, state: State, dropped_because: str | None, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
-    size = torch.maximum(gradient.amax(-1), -gradient.amin(-1)).reshape(-1, padding.numel())
+    size = torch.maximum(gradient.amax(-1), -gradient.amin(-1))
     # Under a loss scaler an overflow makes NaN of zeros too. That is not a read, and no evidence of the opposite.
-    finite, padding = size.isfinite(), padding.flatten().to(size.device)
+    finite, padding = size.isfinite(), padding.to(size.device)
     found = finite & (size > 0)
     if is_batched(gradient):
         # Nothing can bring these flags to the host, so a read of dropped padding shows as NaN.

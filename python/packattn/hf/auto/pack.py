@@ -60,7 +60,7 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
     given = {name: inputs[name] for name in decide.OF_EACH_TOKEN if isinstance(inputs.get(name), Tensor)}
     given = {name: value.expand(*batch.shape, *value.shape[2:]) for name, value in given.items()}
     device, causal = next(iter(given.values())).device, decide.is_causal(call, layers)
-    learned = recall(call.model.packattn_state, layers, batch.shape, device)
+    learned = recall(call.model.packattn_state, layers, next(iter(given.values())))
     differ = decide.why_rows_differ(call, layers, learned.is_quiet)
     unshared = decide.why_no_tree(call, causal) or differ
     keeps_rows = decide.wants_hidden_states(call) and torch.is_grad_enabled()
@@ -158,6 +158,8 @@ def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: 
     # A tree travels in the batch. A hybrid's own code needs the mask too, to zero the masked tokens.
     if masks is None and (tree is None or families.is_hybrid(call.profile.config)):
         masks = placement.real
+    if masks is None and call.profile.config.model_type in families.NEED_MASK:
+        masks = torch.ones_like(placement.starts)
     inputs = {name: value for name, value in call.inputs.items() if name not in (*BOUNDARIES, *CACHES)}
     inputs |= {name: placement.gather(value) for name, value in given.items()}
     inputs["position_ids"] = positions.flatten(-2).index_select(-1, placement.sources).unsqueeze(-2)

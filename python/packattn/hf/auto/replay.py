@@ -7,6 +7,7 @@ gradients and then with them, for the same dropout. Both restore the random gene
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from packattn.compat.torch import is_in_backward
 from packattn.hf.auto.noise import generator_states
@@ -22,14 +23,19 @@ class Learned(NamedTuple):
     """Whether the code that the user has vouched for draws no noise."""
 
 
-def recall(state: State, layers: Layers, shape: tuple[int, int], device: torch.device) -> Learned:
+def recall(state: State, layers: Layers, tokens: Tensor) -> Learned:
     learned = Learned(state.padding_is_read, not layers.vouched or layers.vouched in state.quiet)
-    key = hash((shape, *(each.numpy().tobytes() for each in generator_states(device))))
-    before, had_gradients = state.calls.pop(key, (learned, True))
+    # Calls that draw nothing have one state. Their tokens tell them apart, unless those are made anew as well.
+    loose = hash((tokens.shape, *(each.numpy().tobytes() for each in generator_states(tokens.device))))
+    exact = hash((loose, tokens.data_ptr()))
+    before, had_gradients = state.calls.get(exact) or state.calls.get(loose) or (learned, True)
     is_noisy = bool(layers.noise) or not before.is_quiet
-    if is_in_backward() or (is_noisy and torch.is_grad_enabled() and not had_gradients):
-        learned = before
-    state.calls[key] = learned, torch.is_grad_enabled()
-    if len(state.calls) > REMEMBERED:
+    is_repeat = torch.is_grad_enabled() and (exact in state.calls or not had_gradients)
+    if is_in_backward() or (is_noisy and is_repeat):
+        return before
+    for key in (loose, exact):
+        state.calls.pop(key, None)
+        state.calls[key] = learned, torch.is_grad_enabled()
+    while len(state.calls) > REMEMBERED:
         state.calls.popitem(last=False)
     return learned

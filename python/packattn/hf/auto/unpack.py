@@ -7,8 +7,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from packattn.hf.auto.cache import RowCache
+from packattn.hf.auto.evidence import watch
 from packattn.hf.auto.pack import Packing
 from packattn.hf.auto.placement import Placement
+from packattn.hf.state import State
 
 
 def restore(model: Any, output: Any, packing: Packing, cache: Any) -> Any:
@@ -17,18 +19,23 @@ def restore(model: Any, output: Any, packing: Packing, cache: Any) -> Any:
     assert placement is not None
     done: dict[int, Tensor] = {}
 
+    # It does not call itself: that would make a cycle, which would keep the results until the next collection.
     def spread(name: str, value: Any) -> Any:
         if isinstance(value, RowCache):
             return value.fill(
                 DynamicCache(config=model.config) if cache is None else cache, model, placement, packing.shifts
             )
-        if isinstance(value, tuple | list):
-            return type(value)(None if each is None else spread(name, each) for each in value)
         if isinstance(value, Tensor) and id(value) not in done:
             done[id(value)] = _spread(name, value, placement)
         return done.get(id(value), value)
 
-    fields = {name: spread(name, value) for name, value in output.items() if name != "pooler_output"}
+    fields = {
+        name: type(value)(spread(name, each) for each in value)
+        if isinstance(value, tuple | list)
+        else spread(name, value)
+        for name, value in output.items()
+        if name != "pooler_output"
+    }
     # A frozen backbone's result gets a gradient too if its head learns, so that its dropped padding can be watched.
     learns = packing.evidence is not None and packing.head is not None and packing.head.learns
     if learns and torch.is_grad_enabled() and not fields["last_hidden_state"].requires_grad:
@@ -55,12 +62,16 @@ def _spread(name: str, value: Tensor, placement: Placement) -> Tensor:
     )
 
 
-def of_tokens(output: Any, shape: tuple[int, int]) -> list[Tensor]:
-    """The distinct results of a backbone that have an entry for each of these tokens, named or not."""
+def watch_results(output: Any, packing: Packing, state: State) -> None:
+    """Watch the padding in each of a backbone's results that has an entry for each token, named or not."""
+    padding = packing.watched
+    assert padding is not None
     values = output.values() if isinstance(output, dict) else output
-    tensors = [each for value in values for each in (value if isinstance(value, tuple | list) else [value])]
-    return [
-        each
-        for each in {id(each): each for each in tensors if isinstance(each, Tensor)}.values()
-        if each.shape[-3:-1] == shape or (each.dim() == 2 and len(each) == shape[0] * shape[1] and shape[1] > 1)
-    ]
+    parts = [each for value in values for each in (value if isinstance(value, tuple | list) else [value])]
+    for each in {id(each): each for each in parts}.values():
+        if isinstance(each, Tensor) and (each.shape[-3:-1] == padding.shape or each.shape[:-1] == (padding.numel(),)):
+            watch(each, padding if each.dim() > 2 else padding.flatten(), state, packing.evidence)
+        for layer in each.layers if type(each) is DynamicCache else ():
+            for states in (getattr(layer, "keys", None), getattr(layer, "values", None)):
+                if isinstance(states, Tensor) and states.dim() == 4:  # A sliding layer holds only the last tokens.
+                    watch(states, padding[:, None, padding.shape[1] - states.shape[2] :], state, packing.evidence)

@@ -79,7 +79,9 @@ class Call(NamedTuple):
     def fills_cache_by_default(self) -> bool:
         config = self.profile.config
         wanted = self.given.get("use_cache") is not False and getattr(config, "use_cache", False)
-        has_one = getattr(config, "is_decoder", True) and any(name in self.signature.declared for name in CACHES)
+        # BERT has one only as a decoder. GPT-NeoX has one always, though its configuration says that it is none.
+        is_decoder = getattr(config, "is_decoder", True) or not self.model.packattn_may_see_ahead
+        has_one = is_decoder and any(name in self.signature.declared for name in CACHES)
         return wanted and has_one and not self.profile.is_checkpointing
 
     def covers(self, config: Any, rows: int, tokens: int) -> bool:

@@ -52,6 +52,8 @@ TURNS_KEYS = _types("""
 HIDDEN_HYBRIDS = _types("blt recurrent_gemma")
 # Without `position_ids`, these count the tokens that the mask shows.
 COUNT_BY_MASK = _types("opt")
+# On transformers 5.17, these ask for no mask unless they are given one.
+NEED_MASK = _types("moshi")
 # These count their positions from just after their padding index, and have no table of positions to say so.
 COUNT_FROM_PADDING = "kosmos"
 
@@ -66,7 +68,8 @@ def is_hybrid(config: Any) -> bool:
 
 
 def has_plain_cache(config: Any) -> bool:
-    return not any(config.model_type in types for types in (HYBRIDS, SELECTING, OWN_CACHE))
+    is_listed = any(config.model_type in types for types in (HYBRIDS, SELECTING, OWN_CACHE))
+    return not is_listed and not getattr(config, "add_cross_attention", False)
 
 
 def key_budget(config: Any) -> int | None:

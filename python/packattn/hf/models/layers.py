@@ -40,7 +40,7 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
 
     Hooks and modules come and go, and dropout is switched, so this runs for each batch.
     """
-    found = _Walk(model_homes(model), is_hybrid)
+    found = _Walk(_model_homes(model), is_hybrid)
     for hook in (*global_hooks(), *hooks):
         found.check_code(hook, allow_list.HOOKS, "hook", model)
     for base in shipped_classes(type(model)):  # A script may patch the class after the model is wrapped.
@@ -57,7 +57,7 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
     return Layers(found.obstacle, noise, *sets, found.neftune, found.is_sharded or _is_sharded(type(model)))
 
 
-def model_homes(model: Any) -> tuple[str, ...]:
+def _model_homes(model: Any) -> tuple[str, ...]:
     """The modelling modules of a model, in the allow-list's form."""
     return tuple(dict.fromkeys(f"{base.__module__}." for base in shipped_classes(type(model))))
 

@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel
 
 from packattn.compat.torch import hide_from_dynamo
-from packattn.compat.transformers import backend, calls_a_backend
+from packattn.compat.transformers import CACHES_WITHOUT_GRADIENTS, backend, calls_a_backend
 from packattn.hf import AUTO, NAMES
 from packattn.hf.models import families
 from packattn.hf.models.signature import shipped_classes
@@ -79,7 +79,7 @@ def is_backbone(model: Any) -> bool:
 
 def is_checkpointing(model: Any) -> bool:
     """Some backbones leave the setting to their layers."""
-    if not model.training:
+    if not model.training or (CACHES_WITHOUT_GRADIENTS and not torch.is_grad_enabled()):
         return False
     layers = getattr(model, "layers", None)
     holder = layers[0] if isinstance(layers, torch.nn.ModuleList) and len(layers) > 0 else model

@@ -48,6 +48,11 @@ def shipped_classes(cls: type) -> list[Any]:
     return [base for base in cls.__mro__ if base.__module__.startswith(SHIPPED) and "packattn_wraps" not in vars(base)]
 
 
+def builds_two_way_masks(cls: type) -> bool:
+    """Whether this model's code can. Some do so only if their configuration says."""
+    return any("create_bidirectional_mask" in vars(sys.modules[base.__module__]) for base in shipped_classes(cls))
+
+
 def eager_attention(cls: type) -> Callable[..., Any] | None:
     """The eager attention function of the module that defines this class, or one of its bases."""
     for base in cls.__mro__:

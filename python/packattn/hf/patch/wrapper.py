@@ -17,7 +17,7 @@ from packattn.compat.dynamo import never_a_graph_of_its_own, own_code
 from packattn.hf.auto import default
 from packattn.hf.forward import run
 from packattn.hf.models.profile import chosen_backend, why_adapter_counts_rows
-from packattn.hf.models.signature import Signature, eager_keywords, shipped_classes
+from packattn.hf.models.signature import Signature, builds_two_way_masks, eager_keywords, shipped_classes
 from packattn.hf.patch import overrides
 from packattn.hf.state import State
 
@@ -78,6 +78,7 @@ def _subclass(cls: Any, forward: Forward) -> type:
         bases = (*bases, _with_forward(shipped, (shipped,)))
     wrapped: Any = _with_forward(cls, bases)
     wrapped.packattn_eager_keywords = eager_keywords(cls)
+    wrapped.packattn_may_see_ahead = builds_two_way_masks(cls)
     if issubclass(cls, PreTrainedModel):
         wrapped.can_generate = staticmethod(cls.can_generate)
         wrapped.packattn_has_shipped_forward = any("forward" in vars(base) for base in shipped_classes(cls))
