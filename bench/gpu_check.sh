@@ -147,7 +147,7 @@ run_step() {
   local stem=$new/$name
   mkdir -p "$new"
   ((deadline <= time_limit - grace_seconds)) || deadline=$((time_limit - grace_seconds))
-  echo "== $step (at most $((deadline - start)) s)"
+  echo "== $step (at most $((deadline > start ? deadline - start : 0)) s)"
   : >"$work/samples"
   "step_$step" 2>&1 | tee "$work/log"
   case $? in
@@ -155,10 +155,16 @@ run_step() {
     124 | 137) outcome="CUT SHORT" cut+=("$step") ;;
     *) outcome=FAILED ;;
   esac
+  [[ -z $interrupted || $outcome != FAILED ]] || outcome="CUT SHORT" cut+=("$step")
   local ending="$step: $outcome ($((SECONDS - start)) s$(clock_rate))"
   [[ $outcome == passed && -e $stem.md ]] ||
     { printf '%s\n' "$ending" "$peers" "$source"; tr '\r' '\n' <"$work/log" | tail -n 2000; } >"$new/$log"
-  rm -f "$out/$log" "$out/$name".{json,md,png}
+  # Only a step that passes discards what an earlier call measured.
+  for file in "$name".{json,md,png}; do
+    [[ $outcome == passed || ! -e $out/$file || -e $out/earlier-$file ]] || mv "$out/$file" "$out/earlier-$file"
+    [[ $outcome != passed ]] || rm -f "$out/$file" "$out/earlier-$file"
+  done
+  rm -f "$out/$log"
   for file in "$new"/*; do
     [[ $file != *.md ]] || printf '\n%s\n' "$peers" "Step $ending." >>"$file"
     [[ $file == *.png ]] || scrub -i "$file"
@@ -168,7 +174,8 @@ run_step() {
   [[ $outcome == passed ]]
 }
 
-cut=() left=() failed=0 source=""
+cut=() left=() failed=0 source="" interrupted=""
+trap 'interrupted=1' INT
 card=$("${query[@]}" --query-gpu=name,driver_version,clocks.max.sm,clocks.max.memory,power.limit --format=csv 2>/dev/null)
 record "$peers" "${card:-nvidia-smi gave nothing, so no clock rate is recorded}"
 if [[ ! -e $site ]]; then
@@ -177,7 +184,7 @@ if [[ ! -e $site ]]; then
 fi
 [[ ! -e $site ]] || { source=$("$python" bench/provenance.py) && record "$source"; }
 for step in $steps; do
-  if [[ ! -e $site ]] || ((time_limit - SECONDS < least_seconds)); then
+  if [[ ! -e $site || -n $interrupted ]] || ((time_limit - SECONDS < least_seconds)); then
     left+=("$step") failed=1
   else
     run_step "$step" || failed=1
@@ -185,6 +192,7 @@ for step in $steps; do
 done
 ((${#cut[@]} == 0)) || record "Cut short: STEPS='${cut[*]}'"
 ((${#left[@]} == 0)) || record "Not run: STEPS='${left[*]}'"
+((${#left[@]} == 0 || time_limit - SECONDS >= least_seconds)) || record "A step needs $least_seconds s of TIME_LIMIT to start."
 record ""
 echo "== summary, which is in $archive with the results"
 cat "$work/summary"

@@ -21,6 +21,7 @@ from checking import TOLERANCES
 from lengths import ALL_COLUMNS, parse_lengths, read_lengths
 from measure import ATTENTION
 from modelled.share import CARDS, Share, choose_share, enter_simulator, require_simulator
+from packattn.attention.checks import MAX_HEAD_SIZE
 from packs import sample_packs
 from peers import PEERS
 from ratios import OURS, timed
@@ -122,6 +123,8 @@ def choose_shapes(args: argparse.Namespace, own: list[int]) -> dict[Shape, str]:
         for name, shape in vary(replace(standard, **changes), args.variants or ["standard"]).items():
             if shape.heads % shape.key_heads:
                 raise ValueError(f"--key-heads ({shape.key_heads}) must divide --heads ({shape.heads})")
+            if not args.linear and max(shape.head_size, shape.value_size) > MAX_HEAD_SIZE:
+                raise ValueError(f"--head-size and --value-size must be at most {MAX_HEAD_SIZE}")
             if not 0 <= shape.dropout < 1:
                 raise ValueError("--dropout must be at least 0 and less than 1")
             if not 0 <= shape.softcap < torch.inf:
@@ -259,7 +262,7 @@ def main(arguments: list[str]) -> int:
     if not run["results"]:
         return 1
     print(report.markdown(run), end="")
-    if args.out:
+    if args.out and len(names) > 1:
         draw(run, Path(f"{args.out}.png"))
     return int(sum(OURS in timed(result) for result in run["results"]) < len(cases))
 

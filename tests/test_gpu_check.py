@@ -28,6 +28,7 @@ words=$*
 echo "${*@Q}" >>"$NOTES"
 [[ $* != *"${FAIL:-nothing}"* ]] || { echo "no luck in /home/someone/file.py"; exit 1; }
 [[ $1 != bench/missing_peers.py ]] || echo "MISSING PEERS: flash-3."
+[[ $* != *"${INTERRUPT:-nothing}"* ]] || { kill -INT "$(cut -d ' ' -f 6 /proc/$$/stat)"; exit 130; }
 # The card is sampled beside the step.
 [[ $* != *"${BUSY:-nothing}"* ]] || { touch "$NOTES.busy"; until [[ -e $NOTES.sampled ]]; do sleep 0.01; done; }
 while (($#)); do
@@ -58,9 +59,8 @@ def check(tmp_path):
     def call(**settings):
         notes.write_text("")
         environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"} | places | settings
-        ended = subprocess.run(
-            ["bash", ROOT / "bench/gpu_check.sh", tmp_path / "out"], env=environment, capture_output=True, text=True
-        )
+        command = ["env", "--default-signal=INT", "bash", ROOT / "bench/gpu_check.sh", tmp_path / "out"]
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True)
         return ended, [shlex.split(line) for line in notes.read_text().splitlines()]
 
     return call
@@ -114,6 +114,21 @@ def test_a_step_that_is_cut_short_says_so_in_its_table_until_it_is_run_again(che
     assert "Cut short: STEPS='bench'" in ended.stdout and "Cut short: STEPS='bench'" in files["gpu-check.txt"]
     check(STEPS="bench")
     assert results(tmp_path).keys() == files.keys() - {"gpu-bench.txt"} and "CUT" not in results(tmp_path)["gpu.md"]
+
+
+def test_a_step_that_fails_when_it_is_run_again_loses_no_result(check, tmp_path):
+    check(STEPS="bench")
+    table = results(tmp_path)["gpu.md"]
+    for way in ("SLOW", "FAIL"):
+        check(STEPS="bench", **{way: "bench/run.py"})
+        assert results(tmp_path)["earlier-gpu.md"] == table
+    check(STEPS="bench")
+    assert "earlier-gpu.md" not in results(tmp_path)
+
+
+def test_an_interrupt_ends_the_call_with_its_summary(check, tmp_path):
+    ended, _ = check(STEPS="bench host", INTERRUPT="bench/run.py")
+    assert "Cut short: STEPS='bench'" in ended.stdout and "Not run: STEPS='host'" in results(tmp_path)["gpu-check.txt"]
 
 
 def test_the_results_have_the_missing_peers_and_the_clock_rate_under_load(check, tmp_path):

@@ -16,6 +16,7 @@ def notice(run: dict[str, Any]) -> str:
     return (
         f"**Every time and ratio here is modelled by the simulator's clock as an {card}. No GPU measured it.** "
         + f"{share}. " * (parts > 1)
+        + "The floor is an H100's. " * (card != "H100")
         + "The clock does not see the host or torch's own operators, cannot rank unlike kernels that are within 1.4x "
         "of each other, and runs few of the peers. So no target is judged. `tests/gpusim/CLOCK.md` has its errors."
     )
@@ -26,7 +27,7 @@ def total(launches: list[dict[str, Any]], counter: str) -> int:
 
 
 def count_rows(result: Result) -> list[dict[str, str]]:
-    """Each pass's tensor FLOPs over the useful ones, and the bytes that it asks for over the least."""
+    """Each pass's tensor FLOPs over the useful ones, and the bytes that it asks for over the least in all."""
 
     def over(needed: dict[str, float], passes: dict[str, Any], counter: str) -> str:
         forward = total(passes["forward"], counter) / needed["forward"]
@@ -38,8 +39,8 @@ def count_rows(result: Result) -> list[dict[str, str]]:
             "workload": result["workload"],
             "contender": name,
             "tensor FLOPs over useful": over(result["flops"], entry["launches"], "tensor_flops"),
-            "bytes read over least": over(result["least_bytes"], entry["launches"], "bytes_read"),
-            "bytes written over least": over(result["least_bytes"], entry["launches"], "bytes_written"),
+            "bytes read over least moved": over(result["least_bytes"], entry["launches"], "bytes_read"),
+            "bytes written over least moved": over(result["least_bytes"], entry["launches"], "bytes_written"),
             "launches": " / ".join(str(len(launches)) for launches in entry["launches"].values()),
         }
         for name, entry in timed(result).items()
@@ -56,9 +57,9 @@ def kernel_rows(result: Result) -> list[dict[str, str]]:
             "modelled µs": f"{launch['seconds'] * 1e6:,.0f}",
             "blocks an SM": str(launch["blocks_per_sm"]),
             **{label: f"{launch['busy'][unit]:.0%}" for unit, label in UNITS.items()},
-            "GFLOP": f"{launch['tensor_flops'] / 1e9:,.1f}",
-            "MB read": f"{launch['bytes_read'] / 1e6:,.0f}",
-            "MB written": f"{launch['bytes_written'] / 1e6:,.0f}",
+            "GFLOP": f"{launch['tensor_flops'] / 1e9:,.2f}",
+            "MB read": f"{launch['bytes_read'] / 1e6:,.1f}",
+            "MB written": f"{launch['bytes_written'] / 1e6:,.1f}",
             "M instructions": f"{launch['instructions'] / 1e6:,.1f}",
             "bank conflicts": f"{launch['bank_conflicts']:,}",
         }

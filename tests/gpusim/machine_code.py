@@ -69,7 +69,7 @@ def listings(path: Path) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as folder:
         command: list[str | Path] = [tool("cuobjdump"), "--extract-elf", "all", path.resolve()]
-        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+        subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
         for cubin in sorted(Path(folder).glob("*.sm_90*.cubin")):
             yield from listings(cubin)
 
@@ -193,7 +193,12 @@ def main() -> None:
             parser.error(f"there is no {path}")
         count = 0
         for file in sorted(path.rglob("*.cubin")) if path.is_dir() else [path]:
-            for kernel in (kernel for listing in listings(file) for kernel in read_kernels(listing)):
+            try:
+                kernels = [kernel for listing in listings(file) for kernel in read_kernels(listing)]
+            except subprocess.CalledProcessError as error:
+                kernels, failed = [], True
+                print(f"{file}: cannot be read, and is unchecked: {error.stderr.strip()}")
+            for kernel in kernels:
                 count += 1
                 for fault in check_kernel(kernel):
                     failed = True
