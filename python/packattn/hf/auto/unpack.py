@@ -29,7 +29,7 @@ def restore(model: Any, output: Any, packing: Packing, cache: Any) -> Any:
             done[id(value)] = _spread(name, value, placement)
         return done.get(id(value), value)
 
-    fields = {
+    fields: dict[str, Any] = {
         name: type(value)(spread(name, each) for each in value)
         if isinstance(value, tuple | list)
         else spread(name, value)
