@@ -29,7 +29,7 @@ def recall(state: State, layers: Layers, tokens: Tensor) -> Learned:
     loose = hash((tokens.shape, *(each.numpy().tobytes() for each in generator_states(tokens.device))))
     exact = hash((loose, tokens.data_ptr()))
     before, had_gradients = state.calls.get(exact) or state.calls.get(loose) or (learned, True)
-    is_noisy = bool(layers.noise) or not before.is_quiet
+    is_noisy = bool(layers.noise) or not learned.is_quiet
     is_repeat = torch.is_grad_enabled() and (exact in state.calls or not had_gradients)
     if is_in_backward() or (is_noisy and is_repeat):
         return before
