@@ -52,6 +52,7 @@ SPECIAL = {
     },
     "dory": {"num_hidden_layers": 3, "layer_types": None, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_vision_encoder": {"per_layer_config": None, "pyramid_num_routed": [-1, 4], "adapter_in_dim": 32},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": 4},
     "falcon_h1": {"mamba_d_ssm": 64},

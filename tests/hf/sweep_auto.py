@@ -32,7 +32,21 @@ def describe(failure):
     return ("refused", text) if text.startswith("packattn: ") else ("crashed", f"{type(failure).__name__}: {text}")
 
 
+def held(output):
+    """Every tensor in the layers of an output's cache."""
+    cache = next((each for each in output.values() if isinstance(each, transformers.Cache)), None)
+    values = [value for layer in getattr(cache, "layers", ()) for _, value in sorted(vars(layer).items())]
+    parts = [part for value in values for part in (value.values() if isinstance(value, dict) else [value])]
+    return [part for part in parts if isinstance(part, torch.Tensor) and part.any()]
+
+
 def compare(what, actual, expected):
+    if isinstance(expected, list):
+        if [each.shape for each in actual] != [each.shape for each in expected]:
+            raise Wrong(f"{what} has other shapes")
+        for pair in zip(actual, expected, strict=True):
+            compare(what, *pair)
+        return
     # Some models have no finite result at a masked token, under any backend.
     finite = expected.isfinite()
     if not (error := tiny.relative_error(actual[finite], expected[finite])) < tiny.EXACT:
@@ -68,6 +82,14 @@ def results(model, batch, has_labels):
             [each[..., real, :].flatten() for each in model(**batch, output_hidden_states=True).hidden_states]
         )
 
+    def generated(**options):
+        """The tokens, each step's logits, and what the cache holds at the end."""
+        prompts = {name: value[[0, 2, 0, 1, 3, 2]] for name, value in batch.items()}
+        torch.manual_seed(0)
+        options |= {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        output = model.generate(**prompts, **options)
+        return [output.sequences, *output.logits, *held(output)]
+
     attempt("The output at every token", lambda: model(**batch)[0])
     attempt("The loss or its gradient", trained)
     if hasattr(type(model), "packattn_wraps"):
@@ -75,6 +97,10 @@ def results(model, batch, has_labels):
     attempt("The output without padding", lambda: model(**batch, use_cache=False)[0][real])
     attempt("A hidden state", hidden_states)
     attempt("The step after the default cache", continued)
+    if model.can_generate() and not real[:, 0].all():
+        attempt("Greedy generation", lambda: generated(do_sample=False))
+        attempt("Sampling", lambda: generated(do_sample=True, num_return_sequences=2))
+        attempt("Generation with a static cache", lambda: generated(do_sample=False, cache_implementation="static"))
     return found
 
 

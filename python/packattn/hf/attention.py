@@ -15,6 +15,7 @@ from packattn.hf.masks import split
 from packattn.hf.masks.planned import PackattnMask
 from packattn.hf.masks.reading import read_mask
 from packattn.hf.models.families import has_cross_attention, why_layers_mix
+from packattn.hf.models.towers import given_offsets
 from packattn.hf.reason import refuse
 
 
@@ -38,6 +39,8 @@ def attention_forward(
     if isinstance(mask, PackattnMask) and mask.geometry.group is not None:
         options = scaling, softcap, s_aux, dropout
         return split.attend(module, query, key, value, mask, position_bias, *options), None
+    if mask is None and (offsets := given_offsets(module, keywords)) is not None:
+        return _attend_to_all(query, key, value, scaling, softcap, s_aux, dropout, offsets), None
     if mask is None:
         is_causal = keywords.get("is_causal")
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -107,11 +110,18 @@ def _check_unread_marks(module: Any, query: Tensor, mask: PackattnMask, keywords
 
 
 def _attend_to_all(
-    query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float, sinks: Tensor | None, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    softcap: float,
+    sinks: Tensor | None,
+    dropout: float,
+    offsets: Tensor | None = None,
 ) -> Tensor:
-    """Each row is one document. Vision towers call this once an image, so it plans in one launch, from offsets."""
+    """A vision tower's attention, both ways. Without offsets, each row is one picture."""
     batch, _, tokens, _ = query.shape
-    offsets = torch.arange(batch + 1, device=query.device) * tokens
+    offsets = torch.arange(batch + 1, device=query.device) * tokens if offsets is None else offsets
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     out = varlen_attention(query, key, value, offsets, None, False, scale, (-1, -1), softcap, sinks, None, dropout)
     return out.unflatten(0, (batch, tokens))

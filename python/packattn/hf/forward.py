@@ -13,10 +13,11 @@ import torch
 from packattn.compat import dynamo
 from packattn.compat.torch import hide_from_dynamo, is_abstract
 from packattn.hf import AUTO
-from packattn.hf.auto import decide, default, head, unpack
+from packattn.hf.auto import decide, default, equal_pictures, equal_rows, head, unpack
+from packattn.hf.auto.equal_pictures import EqualPictures
 from packattn.hf.auto.noise import Noise
 from packattn.hf.auto.pack import Packing, pack
-from packattn.hf.auto.savings import record
+from packattn.hf.auto.savings import record, record_pictures
 from packattn.hf.batch import outputs, refusals
 from packattn.hf.batch.call import Call, Notes, has_tokens_of, read_within
 from packattn.hf.batch.deferred_cache import settled, with_deferred_cache
@@ -30,7 +31,7 @@ from packattn.hf.models.layers import walk
 from packattn.hf.models.profile import chosen_backend, profile_of
 from packattn.hf.models.signature import Signature
 from packattn.hf.patch.masks import refuse_packattn_masks
-from packattn.hf.patch.running import is_generating, thread
+from packattn.hf.patch.running import is_decoding, thread
 from packattn.hf.reason import Reason
 
 Forward = Callable[..., Any]
@@ -54,6 +55,7 @@ class Step(NamedTuple):
     packing: Packing | None = None
     compiled: Forward | None = None
     noise: Noise | None = None
+    pictures: EqualPictures | None = None
 
 
 @dynamo.never_a_graph_of_its_own
@@ -61,7 +63,7 @@ def run(model: Any, forward: Forward, signature: Signature, args: tuple[Any, ...
     backend = chosen_backend(model)
     if not backend:
         refuse_packattn_masks(*args, *kwargs.values())
-    if not backend or is_generating(model):
+    if not backend or is_decoding(model, kwargs):
         return forward(model, *args, **kwargs)
     # The row's length depends on the data. After this break the packing runs eagerly, and the layers are one graph.
     is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
@@ -107,7 +109,10 @@ def _prepare(model: Any, signature: Signature, given: dict[str, Any], in_compile
             cause = f"{profile.name} has no tokens, so it cannot read documents from its mask"
             refusals.check_no_segments(given.get("attention_mask"), cause)
         call = Call(model, profile, signature, given, given, None, None, profile.is_auto, Notes())
-        return Step(call, call)
+        found = equal_pictures.narrow(call, outer) if profile.is_auto and not in_compiled else None
+        return (
+            Step(call, call) if found is None else Step(call, call.with_inputs(found[0], None, True), pictures=found[1])
+        )
 
     settled(given_cache(given))
     shape = tokens.shape[0], tokens.shape[1]
@@ -119,11 +124,12 @@ def _prepare(model: Any, signature: Signature, given: dict[str, Any], in_compile
 
     reason, layers = None, None
     if profile.is_auto:
-        reason = decide.why_default(call, batch, tokens) if batch.form == "rows" else Reason(f"it is a {batch.form}")
+        is_rows = batch.form == "rows"
+        reason = decide.why_default(call, batch, tokens, in_compiled) if is_rows else Reason(f"it is a {batch.form}")
         if reason is None and call.runs_layers() and not is_abstract(tokens):
-            layers = walk(model, model.children(), families.is_hybrid(profile.config))
+            layers = walk(model, model.children(), (torch.nn.Conv1d,) if families.is_hybrid(profile.config) else ())
             reason = decide.why_layers_need_default(call, layers)
-        if reason is not None and batch.form == "rows" and decide.is_unpacked(batch, reason):
+        if reason is not None and is_rows and decide.is_unpacked(batch, reason):
             return _finish(call, _on_default(call), reason)
 
     call = _admit(call)
@@ -131,7 +137,8 @@ def _prepare(model: Any, signature: Signature, given: dict[str, Any], in_compile
         return _finish(call, routed(call, tokens.device), reason)
     packing = pack(call, layers, in_compiled or model.packattn_state.compiled is not None)
     if packing.on_default:
-        return _finish(call, _on_default(call), packing.reason, packing)
+        run = _on_default(call) if packing.rows is None else equal_rows.narrow(call, packing.rows)
+        return _finish(call, run, packing.reason, packing)
     if packing.row is None:
         return _finish(call, routed(call, tokens.device), packing.reason, packing)
     row = routed(packing.row, tokens.device, is_within_budget=True)
@@ -183,8 +190,11 @@ def _finish(call: Call, run: Call, reason: Reason | None = None, packing: Packin
 def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
     call, run, packing, outer = step.call, step.run, step.packing, thread.call
     batch = call.notes.batch or call.batch
+    if step.pictures is not None:
+        record_pictures(call.model, len(step.pictures.ranks), step.pictures.count())
+        output = equal_pictures.widen(output, step.pictures, call.profile.config.model_type)
     if batch is None:
-        return output
+        return _as_asked(step, output)
     if not run.on_default:
         _check_masked(step)
     if outer is not None and outer.batch is not None and outer.batch.shape == batch.shape:
@@ -196,6 +206,8 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
     given, is_rows = given_cache(call.given), batch.form == "rows"
     if packing is not None and packing.placement is not None:
         output = unpack.restore(call.model, output, packing, given)
+    if packing is not None and packing.rows is not None:
+        output = equal_rows.widen(output, packing.rows)
     if is_rows and call.runs_layers() and run.inputs.get("use_cache") is False and call.fills_cache_by_default():
         is_sharded = packing is not None and packing.layers.is_sharded
         output = with_deferred_cache(output, call.model, call.given, batch.real, is_sharded)
@@ -210,9 +222,15 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
         _count(step)
     if packing is not None:
         _watch(call, packing, output, in_compiled)
-    return_dict = call.given.get("return_dict")
-    wants_tuple = not (call.profile.config.return_dict if return_dict is None else return_dict)
-    return output.to_tuple() if wants_tuple and run.inputs.get("return_dict") else output
+    return _as_asked(step, output)
+
+
+def _as_asked(step: Step, output: Any) -> Any:
+    """packattn asks for named results where it changes them."""
+    asked = step.call.given.get("return_dict")
+    if asked or not step.run.inputs.get("return_dict") or (asked is None and step.call.profile.config.return_dict):
+        return output
+    return output.to_tuple()
 
 
 def _check_masked(step: Step) -> None:
@@ -240,7 +258,9 @@ def _count(step: Step) -> None:
     if not call.notes.counted and not is_inherited and (outer is None or step.run.on_default or call.runs_layers()):
         # The steps of decoding would swamp what training has saved.
         given = 0 if step.reason == decide.CACHE else math.prod(call.batch.shape)
-        if packing is None or packing.placement is None:
+        if packing is not None and packing.rows is not None:
+            record(call.model, given, len(packing.rows.firsts) * call.batch.shape[1])
+        elif packing is None or packing.placement is None:
             record(call.model, given, given, unpacked=step.reason or NO_BACKBONE)
         else:
             record(call.model, given, len(packing.placement.sources), None, packing.unshared, packing.padded)

@@ -13,7 +13,7 @@ class Savings:
     """Totals over a model's forward passes."""
 
     tokens_given: int = 0
-    """Rows times their length, padding included. Calls that pass a cache or ask for one are left out."""
+    """Rows times their length, padding included. Calls that continue a cache are left out."""
     tokens_computed: int = 0
     unpacked: Counter[str] = field(default_factory=Counter)
     """How many batches ran as they were given, by the reason."""
@@ -21,9 +21,14 @@ class Savings:
     """How many batches were packed without sharing their prefixes, by the reason."""
     padded: Counter[str] = field(default_factory=Counter)
     """How many batches were packed with their padding, by the reason."""
+    pictures_given: int = 0
+    """Those of the calls in which a vision tower looked for equal ones. A video is one, or one a frame."""
+    pictures_computed: int = 0
 
     def __str__(self) -> str:
         lines = [f"{self.tokens_given:,} tokens given, {self.tokens_computed:,} computed"]
+        if self.pictures_given:
+            lines.append(f"{self.pictures_given:,} pictures given, {self.pictures_computed:,} computed")
         counts = {"not packed": self.unpacked, "not shared": self.unshared, "padding computed": self.padded}
         for what, reasons in counts.items():
             lines += [f"{what} in {count:,} of the batches: {reason}" for reason, count in reasons.most_common()]

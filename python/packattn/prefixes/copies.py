@@ -24,6 +24,13 @@ def sum_rows(tensor: Tensor, index: Tensor, count: int) -> Tensor:
     return embedding_bag(order, table.contiguous(), begins, mode="sum").view(count, *tensor.shape[1:])
 
 
+def number_classes(classes: Tensor) -> tuple[Tensor, Tensor]:
+    """The first member of each class, in their order, and which of those stands for each member."""
+    index = torch.arange(len(classes), device=classes.device)
+    firsts = torch.empty_like(classes).scatter_reduce_(0, classes, index, "amin", include_self=False)
+    return firsts[classes].unique(return_inverse=True)
+
+
 class _TakeRows(torch.autograd.Function):
     generate_vmap_rule = True
 

@@ -16,6 +16,7 @@ from packattn.hf.batch.documents import restrict
 from packattn.hf.batch.marks import MARKS
 from packattn.hf.masks.planned import PackattnMask
 from packattn.hf.models.signature import eager_attention
+from packattn.hf.models.towers import given_offsets
 from packattn.hf.patch.running import thread
 from packattn.hf.reason import holds
 
@@ -45,6 +46,12 @@ def attention_forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **keywords: Any
 ) -> tuple[Tensor, Tensor | None]:
     mask = attention_mask
+    if (offsets := given_offsets(module, keywords)) is not None:
+        # A tower hands its layers whatever its model was given, which SDPA would ignore.
+        options = {
+            name: keywords[name] for name in ("dropout", "scaling", "is_causal", "max_length_q") if name in keywords
+        }
+        return attention.attention_forward(module, query, key, value, mask, *args, cu_seq_lens_q=offsets, **options)
     if isinstance(mask, PackattnMask) or _is_told_of_documents(module, query, keywords):
         return attention.attention_forward(module, query, key, value, mask, *args, **keywords)
     if (selected := keywords.pop("indices", None)) is not None and selected.dim() == 3 and mask is not None:

@@ -11,10 +11,9 @@ from packattn.compat.torch import module_hooks, output_hooks
 from packattn.hf.auto import tokens
 from packattn.hf.auto.placement import Placement
 from packattn.hf.batch.call import Call
-from packattn.hf.batch.documents import token_index
 from packattn.hf.models.layers import walk
 from packattn.hf.patch.running import thread
-from packattn.prefixes.copies import sum_rows
+from packattn.prefixes.copies import number_classes, sum_rows
 
 # The least share of the tokens that must have been saved, for a head's work on them to outweigh a copy of the logits.
 WORTH_A_COPY = 1 / 4
@@ -59,7 +58,7 @@ def skip_copies(outer: Call, placement: Placement) -> list[RemovableHandle]:
     if "forward" in vars(head) or module_hooks(vars(head)):
         return []
     shape, held = placement.shape, list[Tensor]()
-    firsts, ranks = _rank(placement.classes)
+    firsts, ranks = number_classes(placement.classes)
 
     def hold_back(module: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
         if thread.call is not outer or len(args) != 1 or args[0].shape[:-1] != shape:
@@ -75,12 +74,6 @@ def skip_copies(outer: Call, placement: Placement) -> list[RemovableHandle]:
         return _SpreadLinear.apply(*operands, firsts, ranks)
 
     return [head.register_forward_pre_hook(hold_back), head.register_forward_hook(compute, prepend=True)]
-
-
-def _rank(classes: Tensor) -> tuple[Tensor, Tensor]:
-    """The first token of each class, in the batch's order, and which of those stands for each token."""
-    firsts = torch.empty_like(classes).scatter_reduce_(0, classes, token_index(classes), "amin", include_self=False)
-    return firsts[classes].unique(return_inverse=True)
 
 
 class _SpreadLinear(torch.autograd.Function):

@@ -4,17 +4,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from packattn.compat.dynamo import mark_dynamic
-from packattn.hf.auto import decide, default, head, tokens
+from packattn.hf.auto import decide, default, equal_rows, head, tokens
 from packattn.hf.auto.cache import RowCache
+from packattn.hf.auto.equal_rows import EqualRows
 from packattn.hf.auto.head import Head
+from packattn.hf.auto.inputs import OF_EACH_TOKEN, OF_PICTURES, TokenInputs, pictures_look_alike
 from packattn.hf.auto.outer_masks import OuterMasks
 from packattn.hf.auto.placement import Placement, Survey, place, survey
 from packattn.hf.auto.replay import recall
+from packattn.hf.batch.caches import is_unused
 from packattn.hf.batch.call import Call, Notes
 from packattn.hf.batch.documents import count_within, token_index
-from packattn.hf.batch.marks import BOUNDARIES, CACHES, Batch, text_positions
+from packattn.hf.batch.marks import CACHES, Batch, given_cache, text_positions
 from packattn.hf.models import families
 from packattn.hf.models.layers import Layers
 from packattn.hf.reason import Reason
@@ -27,7 +31,10 @@ NO_EVIDENCE = Reason(
     "the script may read its results at masked tokens", "If it does not, call packattn.ignore_padding(model)"
 )
 UNLIKE = Reason("its masked tokens may be read, and only the default backend has its own results for them")
-TWO_WAY = Reason("its pictures or prompts see both ways")
+CONTINUED = Reason("its cache may be continued from any token")
+OWN_CACHE = Reason("only its own code can fill its cache, and its prompts differ")
+UNMATCHED = Reason("its pictures do not match their tokens")
+ALIKE = Reason("its pictures may have equal embeddings, and each needs its own gradient")
 IS_PACKED, IS_SHIFTED, HAS_PADDING = Reason("packed"), Reason("shifted"), Reason("padded")
 
 
@@ -52,21 +59,25 @@ class Packing(NamedTuple):
     head: Head | None = None
     shifts: Tensor | None = None
     """`[B, T]`: how much later each token lies in the batch than in the row, if any does."""
+    rows: EqualRows | None = None
+    """If the default backend computes one row of each kind."""
 
 
 def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
-    batch, inputs, config = call.batch, call.inputs, call.profile.config
+    batch, config = call.batch, call.profile.config
     assert batch is not None
-    given = {name: inputs[name] for name in decide.OF_EACH_TOKEN if isinstance(inputs.get(name), Tensor)}
-    given = {name: value.expand(*batch.shape, *value.shape[2:]) for name, value in given.items()}
-    device, causal = next(iter(given.values())).device, decide.is_causal(call, layers)
-    learned = recall(call.model.packattn_state, layers, next(iter(given.values())))
+    given = TokenInputs(call.inputs, batch.shape)
+    device, causal, is_continued = given.first.device, decide.is_causal(call, layers), call.asks_for_cache()
+    learned = recall(call.model.packattn_state, layers, given.first)
     differ = decide.why_rows_differ(call, layers, learned.is_quiet)
     unshared = decide.why_no_tree(call, causal) or differ
     keeps_rows = decide.wants_hidden_states(call) and torch.is_grad_enabled()
 
     kinds, known = tokens.kinds_of(batch, causal, device), head.find(call, causal)
-    evidence, padded = _evidence(call, known, learned.padding_is_read)
+    outer = OuterMasks(batch.mask, kinds.real)
+    if outer.intervals:
+        kinds = kinds._replace(blind=kinds.blind & ~outer.has_key())
+    evidence, padded = (None, CONTINUED) if is_continued else _evidence(call, known, learned.padding_is_read)
     window = families.window(config)
     unlike = _unlike_default(config, kinds, window)
     exact = kinds.blind & kinds.attending & ~unlike & (not differ)
@@ -82,33 +93,50 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
     # Everything that depends on the data goes to the host together.
     obstacles = _obstacles(call, batch, kinds, own)
     obstacles[UNLIKE] = (unlike & (read | (not evidence) | keeps_rows)).any()
+    if given.layers:
+        obstacles[UNMATCHED] = given.misses_pictures()
     flags = {HAS_PADDING: ~needed.all(), IS_PACKED: kinds.starts.any(), IS_SHIFTED: (own != positions).any()}
-    outer = OuterMasks(batch.mask, kinds.real, kept & ~kinds.blind)
+    if (alike := pictures_look_alike(call)) is not None:
+        flags[ALIKE] = alike
+    seeing, joined, reaches = kept & ~kinds.blind, torch.zeros_like(kept), []
     if outer.intervals:
-        obstacles[Reason("its mask is not one interval for each token")] = outer.has_gaps()
-        flags[TWO_WAY] = outer.sees_ahead()
+        obstacles[Reason("its mask is not one interval for each token")] = outer.has_gaps(seeing)
+        joined, reaches = outer.joined(seeing), outer.reaches(seeing)
     by_token = positions.movedim(0, 2) if positions.dim() == 3 else positions
-    prints = None if differ or keeps_rows else tokens.fingerprints([*given.values(), by_token, kinds.real])
-    found, true = survey(Survey(kept, kinds.real, kinds.starts, kinds.blind, prints), obstacles | flags)
+    prints = None if differ or keeps_rows else given.fingerprints(by_token, kinds.real, *reaches)
+    found, true = survey(Survey(kept, kinds.real, kinds.starts, kinds.blind, joined, prints), obstacles | flags)
 
     padded = padded if HAS_PADDING in true else None
     watched = ~needed if padded in (NOT_YET, NO_EVIDENCE) else None
-    is_packed = IS_PACKED in true
-    if reason := next((reason for reason in obstacles if reason in true), None):
-        return Packing(layers, reason, not is_packed, is_packed, watched=watched)
+    is_packed, reason = IS_PACKED in true, next((reason for reason in obstacles if reason in true), None)
+    if is_continued and (is_packed or not tokens.fills_cache(call) or decide.slices_queries(call)):
+        reason = decide.CACHE if is_packed else reason or OWN_CACHE
+    if reason is not None:
+        may_repeat = is_continued and not is_packed and not true & {ALIKE, UNMATCHED}
+        rows = _equal_rows(call, found, device) if may_repeat else None
+        return Packing(layers, reason, not is_packed, is_packed, watched=watched, rows=rows)
     if keeps_rows:
-        return Packing(layers, HIDDEN_STATES, is_packed=is_packed, watched=watched)
-    unshared = unshared or (TWO_WAY.cause if TWO_WAY in true else None)
+        return Packing(layers, HIDDEN_STATES, is_continued, is_packed, watched=watched)
+    unshared = unshared or (ALIKE.cause if ALIKE in true else None)
     placement = place(found, not unshared, device)
-    if len(placement.sources) == kept.numel() and not is_compiled:
-        return Packing(layers, padded or NOTHING, is_packed=is_packed, watched=watched)
+    if len(placement.sources) == kept.numel() and (is_continued or not is_compiled):
+        return Packing(layers, padded or NOTHING, is_continued, is_packed, watched=watched)
     if placement.dropped is not None:
         watched = placement.dropped
-    masks = outer.unpadded(placement) if TWO_WAY in true else None
+    masks = outer.moved(seeing, placement) if found.joined.any() else None
     row = _row(call, placement, given, positions, masks)
     evidence = evidence if placement.dropped is not None else None
     shifts = own - positions if IS_SHIFTED in true else None
     return Packing(layers, None, False, is_packed, row, placement, unshared, padded, watched, evidence, known, shifts)
+
+
+def _equal_rows(call: Call, found: Survey, device: torch.device) -> EqualRows | None:
+    cache = given_cache(call.given)
+    # A static cache must keep its tensors, and so its number of rows.
+    can_grow = cache is None or (type(cache) is DynamicCache and is_unused(cache))
+    if found.fingerprints is None or not can_grow or decide.wants_hidden_states(call):
+        return None
+    return equal_rows.find(found.fingerprints.view(found.kept.shape), device)
 
 
 def _evidence(call: Call, known: Head | None, is_read: bool | None) -> tuple[str | None, Reason | None]:
@@ -141,8 +169,6 @@ def _obstacles(call: Call, batch: Batch, kinds: tokens.Kinds, positions: Tensor)
         found[Reason(f"it selects {budget} keys of a longer text")] = (count_within(kinds.starts, real) >= budget).any()
     if families.left_padding_counts(config, batch.shape[1]):
         found[Reason("its left padding changes its real tokens")] = (kinds.blind & kinds.attending).any()
-    if isinstance(pictures := inputs.get("visual_pos_masks"), Tensor):
-        found[Reason("some tokens of its pictures are masked")] = (pictures.view(batch.shape) & ~real).any()
     if getattr(config, "prefix_lm", False) and isinstance(types := inputs.get("token_type_ids"), Tensor):
         found[Reason("its token_type_ids shape its mask")] = types.any()
     counts = None if batch.positions is None else text_positions(batch.positions)
@@ -152,7 +178,7 @@ def _obstacles(call: Call, batch: Batch, kinds: tokens.Kinds, positions: Tensor)
     return found
 
 
-def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: Tensor, masks: Any) -> Call:
+def _row(call: Call, placement: Placement, given: TokenInputs, positions: Tensor, masks: Any) -> Call:
     """The padded call has made the refusals, and the row's documents are known."""
     tree, size, is_planned = placement.tree, len(placement.sources), masks is not None
     # A tree travels in the batch. A hybrid's own code needs the mask too, to zero the masked tokens.
@@ -160,8 +186,9 @@ def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: 
         masks = placement.real
     if masks is None and call.profile.config.model_type in families.NEED_MASK:
         masks = torch.ones_like(placement.starts)
-    inputs = {name: value for name, value in call.inputs.items() if name not in (*BOUNDARIES, *CACHES)}
-    inputs |= {name: placement.gather(value) for name, value in given.items()}
+    inputs = {name: value for name, value in given.take(placement.sources[None]).items() if name not in CACHES}
+    if decide.slices_queries(call):
+        inputs["logits_to_keep"] = 0
     inputs["position_ids"] = positions.flatten(-2).index_select(-1, placement.sources).unsqueeze(-2)
     inputs |= {"attention_mask": masks, "return_dict": True}
     if tokens.fills_cache(call):
@@ -172,7 +199,8 @@ def _row(call: Call, placement: Placement, given: dict[str, Tensor], positions: 
     real = placement.real if tree is None or placement.has_holes else None
     form: Any = "rows" if tree is None else "tree"
     batch = Batch((1, size), masks, inputs["position_ids"], real, starts=placement.starts, form=form, tree=tree)
-    sizes = [(inputs.get(name), 1) for name in (*decide.OF_EACH_TOKEN, "attention_mask")]
+    sizes = [(inputs.get(name), 1) for name in (*OF_EACH_TOKEN, "attention_mask")]
+    sizes += [(layer, 0) for layer in inputs.get(OF_PICTURES) or ()]
     sizes += [(inputs["position_ids"], -1), (placement.starts, 1), (real, 1)]
     if tree is not None:
         sizes += [(tree.cu_seqlens, 0), (tree.parents, 0), (tree.positions, 1)]

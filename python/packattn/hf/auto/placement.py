@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packattn.hf.auto.inputs import take
 from packattn.hf.batch.documents import document_lengths, token_index
 from packattn.hf.reason import Reason
 from packattn.prefixes.copies import take_rows
@@ -27,6 +28,8 @@ class Survey(NamedTuple):
     real: Tensor
     starts: Tensor
     blind: Tensor
+    joined: Tensor
+    """The tokens that must share a segment with the next, since they or earlier ones see it."""
     fingerprints: Tensor | None
 
 
@@ -52,7 +55,7 @@ class Placement(NamedTuple):
 
     def gather(self, tensor: Tensor) -> Tensor:
         """`[B, T, ...]` becomes `[1, N, ...]`."""
-        return tensor.flatten(0, 1).index_select(0, self.sources.to(tensor.device))[None]
+        return take(tensor, self.sources[None])
 
     def spread(self, rows: Tensor) -> Tensor:
         """`[N, ...]` becomes `[B * T, ...]`."""
@@ -64,14 +67,15 @@ class Placement(NamedTuple):
 
 def survey(tensors: Survey, flags: dict[Reason, Tensor]) -> tuple[Survey, set[Reason]]:
     """Copy the tensors and these single flags to the host in one piece. Returns the flags that are true too."""
-    kept, real, starts, blind, fingerprints = tensors
-    states = torch.add(kept.long(), real, alpha=2).add_(starts, alpha=4).add_(blind, alpha=8)
+    kept, real, starts, blind, joined, fingerprints = tensors
+    states = torch.add(kept.long(), real, alpha=2).add_(starts, alpha=4).add_(blind, alpha=8).add_(joined, alpha=16)
     parts = [states, *([] if fingerprints is None else [fingerprints]), *flags.values()]
-    joined = torch.cat([part.flatten().to(states) for part in parts]).cpu()
-    states, *rest = joined.split([part.numel() for part in parts])
+    whole = torch.cat([part.flatten().to(states, non_blocking=part.is_cpu) for part in parts]).cpu()
+    states, *rest = whole.split([part.numel() for part in parts])
     prints = None if fingerprints is None else rest.pop(0)
-    kept, real, starts, blind = (states.view(kept.shape) & bit > 0 for bit in (1, 2, 4, 8))
-    return Survey(kept, real, starts, blind, prints), {name for name, flag in zip(flags, rest, strict=True) if flag}
+    kept, real, starts, blind, joined = (states.view(kept.shape) & bit > 0 for bit in (1, 2, 4, 8, 16))
+    true = {name for name, flag in zip(flags, rest, strict=True) if flag}
+    return Survey(kept, real, starts, blind, joined, prints), true
 
 
 def place(found: Survey, share: bool, device: torch.device) -> Placement:
@@ -85,7 +89,7 @@ def place(found: Survey, share: bool, device: torch.device) -> Placement:
         extra = found.fingerprints[blind].unique(return_inverse=True)[1]
     if share:
         assert found.fingerprints is not None
-        texts = found.fingerprints[kept].split(lengths.tolist())
+        texts = _by_block(found.fingerprints[kept], found.joined.flatten()[kept]).split(lengths.tolist())
         forest = merge([array("q", text.numpy().tobytes()) for text in texts], _is_worth_a_tree)
         _, offsets, parents, shifts, counts = (torch.frombuffer(part, dtype=torch.int64) for part in forest)
         index, seen = position + shifts.repeat_interleave(counts), len(forest.tokens)
@@ -118,6 +122,14 @@ def place(found: Survey, share: bool, device: torch.device) -> Placement:
         has_holes=not real[:seen].all(),
         classes=classes,
     )
+
+
+def _by_block(fingerprints: Tensor, joined: Tensor) -> Tensor:
+    """The first token of each joined run gets the fingerprint of the whole run, so that no tree forks within one."""
+    edges = pad(joined, (1, 0)).diff().nonzero().view(-1, 2)
+    for first, last in edges.tolist():
+        fingerprints[first] = hash(fingerprints[first : last + 1].numpy().tobytes())
+    return fingerprints
 
 
 def _is_worth_a_tree(trunk: int, branches: int, tokens: int) -> bool:

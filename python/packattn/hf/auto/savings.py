@@ -27,13 +27,21 @@ def record(
     for counter, cause in ((batch.unpacked, unpacked), (batch.unshared, unshared), (batch.padded, padded)):
         if cause:
             counter[cause.cause if isinstance(cause, Reason) else cause] = 1
-    with _lock:
-        for total in (vars(model)["packattn_state"].savings, TOTAL):
-            total.add(batch)
+    _add(model, batch)
     if unpacked or padded:
         _log(
             type(model).__name__, "runs a batch as it is given" if unpacked else "computes padding", unpacked or padded
         )
+
+
+def record_pictures(model: Module, given: int, computed: int) -> None:
+    _add(model, Savings(pictures_given=given, pictures_computed=computed))
+
+
+def _add(model: Module, batch: Savings) -> None:
+    with _lock:
+        for total in (vars(model)["packattn_state"].savings, TOTAL):
+            total.add(batch)
 
 
 @functools.cache

@@ -1,20 +1,17 @@
-"""Finds the tokens that a padded batch needs computed, and which of them are the same input."""
+"""Finds the tokens that a padded batch needs computed, and the positions that they need."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from packattn.hf.batch.caches import is_plain
 from packattn.hf.batch.call import Call
 from packattn.hf.batch.documents import IGNORED_LABEL, at, document_begins, document_ends, earliest, latest, token_index
 from packattn.hf.batch.inputs import are_of_tokens, default_positions
 from packattn.hf.batch.marks import Batch, given_cache
 from packattn.hf.models import families
-
-# Values of `inputs_embeds` that are widened at a time, to be hashed.
-CHUNK = 2**24
 
 
 class Kinds(NamedTuple):
@@ -97,30 +94,6 @@ def equivalent_positions(call: Call, positions: Tensor, kinds: Kinds, share: boo
 
 def fills_cache(call: Call) -> bool:
     """Whether a packed row's keys and values go to the cache that its model returns."""
-    is_due = call.fills_cache_by_default() or given_cache(call.given) is not None
+    cache = given_cache(call.given)
+    is_due = call.fills_cache_by_default() or bool(call.given.get("use_cache")) if cache is None else is_plain(cache)
     return is_due and families.has_plain_cache(call.profile.config)
-
-
-def fingerprints(inputs: list[Tensor]) -> Tensor:
-    """`[B, T]` int64, equal where all of these `[B, T, ...]` inputs have the same bits.
-
-    Each is a sum of the token's 16-bit words, times random odd weights. Two tokens that differ in one word never agree,
-    and otherwise their chance of it is at most 2^-47.
-    """
-    shape, device = inputs[0].shape[:2], inputs[0].device
-    total = torch.zeros(shape.numel(), dtype=torch.int64, device=device)
-    for number, tensor in enumerate(inputs):
-        tensor = tensor.detach() if tensor.is_floating_point() else tensor.long()
-        words = tensor.to(device).contiguous().view(-1).view(torch.int16).view(shape.numel(), -1)
-        weights, step = _weights(number, words.shape[1], device), max(CHUNK // words.shape[1], 1)
-        for sums, part in zip(total.split(step), words.split(step), strict=True):
-            sums += (part * weights).sum(1)
-    return total.view(shape)
-
-
-@functools.cache
-def _weights(seed: int, count: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        weights = torch.empty(count, dtype=torch.int64, device="cpu")
-        weights.random_(-(2**63), None, generator=torch.Generator().manual_seed(seed))
-        return (weights | 1).to(device, non_blocking=True)

@@ -16,6 +16,8 @@ from packattn.hf.reason import refuse
 def complete(call: Call, batch: Batch) -> tuple[dict[str, Any], Batch]:
     """New inputs, and the batch to match. A keyword is added only to a forward that declares it."""
     inputs = call.given | _name_own_keywords(call, batch)
+    if (gaps := pictures.prefix_has_gaps(call.profile, inputs, batch)) is not None:
+        refuse(gaps, 'token_type_ids of 0 must come first in each document. Use "packattn_auto", with one text a row')
     positions = _positions(call, batch)
     if positions is not None or "position_ids" in inputs:
         inputs["position_ids"] = positions

@@ -12,6 +12,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 from packattn.hf.batch.documents import document_begins, document_ends
 from packattn.hf.masks.planned import Geometry, PackattnMask, Spans
 from packattn.hf.models.families import has_cross_attention
+from packattn.hf.reason import refuse
 
 
 def read_mask(
@@ -26,9 +27,13 @@ def read_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     config: PreTrainedConfig | None = None,
+    overlay_window: int | None = None,
     **options: Any,
 ) -> PackattnMask:
-    """Turn the arguments of a transformers mask function into spans, without building `[Tq, Tk]`."""
+    """Turn the arguments of a transformers mask function into spans, without building `[Tq, Tk]`.
+
+    An overlay could be anything, and is built in full unless it is known to be blocks within `overlay_window`.
+    """
     if attention_mask is not None and attention_mask.dim() != 2:
         raise ValueError(f"packattn: attention_mask must be 2-D or 4-D, got shape {tuple(attention_mask.shape)}")
     # Only the bidirectional mask builders pass this keyword.
@@ -38,7 +43,11 @@ def read_mask(
     index = torch.arange(q_length, device=device)
     own = index + (q_offset - kv_offset)
     dense = None
-    if use_vmap:
+    if use_vmap and causal and overlay_window is not None:
+        first, last = _probe(mask_function, batch_size, own, kv_offset, kv_length, causal, None)
+        first = torch.maximum(first, own - overlay_window + 1)
+        _check_ends(mask_function, first, last, own, kv_offset, kv_length)
+    elif use_vmap:
         first, last = own.new_zeros(batch_size, q_length), own.new_full((batch_size, q_length), kv_length)
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         dense = sdpa_mask(
@@ -99,3 +108,13 @@ def _probe(
         # A block is added to the window, and may reach past it.
         return torch.maximum(first, torch.minimum(own - window + 1, document_begins(opens_block) + own[0])), last
     return torch.maximum(first, own - window), torch.minimum(last, own + window + 1)
+
+
+def _check_ends(
+    mask_function: Callable[..., Any], first: Tensor, last: Tensor, own: Tensor, key_offset: int, key_tokens: int
+) -> None:
+    """Each query must see the ends of its interval, and neither key beyond them."""
+    keys = torch.stack([first - 1, first, last - 1, last]).clamp(0, key_tokens - 1)
+    rows = torch.arange(len(first), device=own.device)[:, None]
+    seen = mask_function(rows, rows.new_zeros(()), own + key_offset, keys + key_offset)
+    refuse(seen != ((first <= keys) & (keys < last)), 'this model has an unknown overlay on its mask. Use "sdpa"')

@@ -29,6 +29,18 @@ PACKED = _types("""
     qwen4_moe_text qwen4_text roberta roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss smollm3 solar_open
     stablelm starcoder2 ultrabert vaultgemma whisper xlm-roberta xlm-roberta-xl xmod youtu zamba2
 """)
+# The vision towers that encode each picture apart from the others. tests/hf/sweep_pictures.py checks each.
+TOWERS = _types("""
+    blip_2_vision_model clip_vision_model cohere_compass_vision cosmos3_edge_vision dots3_note_vision_encoder
+    ernie4_5_vl_moe_vision exaone4_5_vision gemma4_vision glm4v_moe_vision glm4v_vision glm5_next_vision
+    glm_image_vision glm_ocr_vision granite_docling_vision hunyuan_vl_vision hy_v4_vl_vision idefics2_vision
+    idefics3_vision inkling2_vision internvl_vision kimi_k25_vision lfm3_vl_vision llama4_vision_model
+    llava_onevision1_5_vision minicpm_ocr_vision minicpmv4_6_vision minicpmv4_7_vision minimax_m3_vl_vision
+    muse_glimmer_vision muse_spark_vision ovis2_5_vision paddleocr_vl_vision pixtral qianfan_ocr_vision
+    qwen2_5_omni_vision_encoder qwen2_5_vl_vision qwen2_vl_vision qwen3_5_moe_vision qwen3_5_vision
+    qwen3_omni_moe_vision_encoder qwen3_vl_moe_vision qwen3_vl_vision qwen4_exp_vision qwen4_moe_vision qwen4_vision
+    siglip2_vision_model siglip_vision_model smolvlm_vision video_llama_3_vision
+""")
 # Every layer of these mixes tokens by attention, or by a function that `hybrids` replaces.
 HYBRIDS = _types("""
     lfm2 lfm2_moe lfm3 qwen3_5_text qwen3_5_moe_text qwen3_next olmo_hybrid lara_mini qwen4_text qwen4_moe_text
@@ -48,6 +60,12 @@ TURNS_KEYS = _types("""
     cohere gemma gemma2 gpt_oss granite granitemoe llama mistral mixtral olmoe qwen2 qwen2_moe qwen3 qwen3_moe
     starcoder2
 """)
+# These let a prompt see both ways, as `token_type_ids` mark it. Their text models attend wherever the mask allows.
+PREFIXED = _types("paligemma")
+# These give their sliding layers one overlay: a picture sees itself both ways, as far back as the window.
+PICTURES_IN_WINDOW = _types("gemma3 gemma4 gemma4_unified")
+# These have their own way to build a static cache's masks, and it gives those of their forward. Not all such do.
+SAME_MASKS = _types("gemma3 gemma4 paligemma")
 # These mix tokens outside attention, and their `layer_types` do not show it.
 HIDDEN_HYBRIDS = _types("blt recurrent_gemma")
 # Without `position_ids`, these count the tokens that the mask shows.
@@ -68,8 +86,12 @@ def is_hybrid(config: Any) -> bool:
 
 
 def has_plain_cache(config: Any) -> bool:
-    is_listed = any(config.model_type in types for types in (HYBRIDS, SELECTING, OWN_CACHE))
-    return not is_listed and not getattr(config, "add_cross_attention", False)
+    return has_rows_in_cache(config) and config.model_type not in HYBRIDS and config.model_type not in SELECTING
+
+
+def has_rows_in_cache(config: Any) -> bool:
+    """Whether the cache holds all that the layers remember of a row, and can repeat it."""
+    return config.model_type not in OWN_CACHE and not getattr(config, "add_cross_attention", False)
 
 
 def key_budget(config: Any) -> int | None:
@@ -97,15 +119,23 @@ def why_never_packed(config: Any) -> Reason | None:
     return None if is_hybrid(config) or selects else why_layers_mix(config)
 
 
-def why_not_auto(config: Any) -> Reason | None:
+def why_not_auto(config: Any, has_prefix: bool = False) -> Reason | None:
     """Why `packattn_auto` leaves a text model's padded batches as they are."""
     name = config.model_type
     if name not in PACKED or why_never_packed(config):
         return Reason(f"packattn does not pack models of type {name or type(config).__name__}")
-    for option in ("token_dropout", "use_bidirectional_attention", "alibi"):
+    for option in ("token_dropout", "alibi", *(() if has_prefix else ("use_bidirectional_attention",))):
         if getattr(config, option, None) in (True, "all"):
             return Reason(f"{name} has {option}")
     return None
+
+
+def may_pack_prompts(config: Any) -> bool:
+    return not config.is_encoder_decoder and config.get_text_config().model_type in PACKED
+
+
+def is_tower(config: Any) -> bool:
+    return config.model_type in TOWERS
 
 
 def why_no_tree(config: Any) -> str | None:
@@ -132,6 +162,19 @@ def window(config: Any) -> int | None:
     sizes = [getattr(layer, name, None) for layer in layers for name in names]
     sizes.append(getattr(config, "local_attention", 0) // 2)
     return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
+
+
+def overlay_window(config: Any) -> int | None:
+    """The window within which a picture sees both ways, in a model whose masks have no other overlay."""
+    if config.model_type not in PICTURES_IN_WINDOW:
+        return None
+    text = config.get_text_config()
+    # Within a window of one token no neighbours see each other, and so no picture can be found.
+    return (
+        text.sliding_window
+        if text.use_bidirectional_attention not in (True, "all") and text.sliding_window > 1
+        else None
+    )
 
 
 def rope_parameters(config: Any) -> list[dict[str, Any]]:

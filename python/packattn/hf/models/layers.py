@@ -35,12 +35,14 @@ class Layers(NamedTuple):
     is_sharded: bool
 
 
-def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Iterable[Any] = ()) -> Layers:
+def walk(model: Any, modules: Iterable[Any], also: tuple[type, ...] = (), hooks: Iterable[Any] = ()) -> Layers:
     """Through these modules of a model and all beneath them, and these further hooks.
+
+    `also` are the classes of torch's that the model's own layers may hold, beside those on the allow-list.
 
     Hooks and modules come and go, and dropout is switched, so this runs for each batch.
     """
-    found = _Walk(_model_homes(model), is_hybrid)
+    found = _Walk(_model_homes(model), also)
     for hook in (*global_hooks(), *hooks):
         found.check_code(hook, allow_list.HOOKS, "hook", model)
     for base in shipped_classes(type(model)):  # A script may patch the class after the model is wrapped.
@@ -63,8 +65,8 @@ def _model_homes(model: Any) -> tuple[str, ...]:
 
 
 class _Walk:
-    def __init__(self, homes: tuple[str, ...], is_hybrid: bool) -> None:
-        self.homes, self.is_hybrid = homes, is_hybrid
+    def __init__(self, homes: tuple[str, ...], also: tuple[type, ...]) -> None:
+        self.homes, self.also = homes, also
         self.obstacle: Reason | None = None
         self.noise: str | None = None
         self.vouched: set[tuple[int, bool]] = set()
@@ -109,12 +111,12 @@ class _Walk:
         if is_vouched(cls) or (is_covered and not is_adapter):
             self.vouched.add((id(cls), module.training))
             return True
-        is_shipped = is_within(type(parent).__module__, self.homes)
+        is_shipped = is_within(type(parent).__module__, self.homes) or type(parent) in self.also
         if _is_listed_class(cls, self.homes) or is_vouched(cls.forward):
             self.check_code(cls.forward, _forward_homes(cls), "forward", module)
         elif is_adapter:
             self.obstacle = Reason(f"PEFT's {cls.__module__.split('.')[2]} does not act on each token alone")
-        elif not (is_shipped and ((cls is nn.Conv1d and self.is_hybrid) or (cls is nn.Softmax and module.dim == -1))):
+        elif not (is_shipped and (cls in self.also or (cls is nn.Softmax and module.dim == -1))):
             self.refuse(f"the layer {cls.__name__} from {cls.__module__}", "type(the_layer)")
         return is_covered
 

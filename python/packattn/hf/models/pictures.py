@@ -1,4 +1,4 @@
-"""Positions for packed documents that hold pictures, in models such as Qwen-VL that place them on several axes."""
+"""Packed documents that hold pictures: their positions on Qwen-VL's several axes, and PaliGemma's prompts."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from packattn.hf.batch.documents import count_within, document_lengths, token_index
+from packattn.hf.batch.documents import count_within, document_begins, document_lengths, latest, token_index
 from packattn.hf.batch.marks import Batch, given_cache
+from packattn.hf.models import families
+from packattn.hf.models.profile import Profile
 from packattn.hf.reason import holds, refuse
 
 GRIDS = ("image_grid_thw", "video_grid_thw")
@@ -17,6 +19,22 @@ GRIDS = ("image_grid_thw", "video_grid_thw")
 
 def has_pictures(inputs: Mapping[str, Any]) -> bool:
     return any(inputs.get(name) is not None for name in GRIDS)
+
+
+def prefix_has_gaps(profile: Profile, inputs: Mapping[str, Any], batch: Batch, exact: bool = False) -> Tensor | None:
+    """Where a token of type 0 follows another type. All of type 0 see each other, so their keys are no interval."""
+    types = inputs.get("token_type_ids")
+    if (
+        profile.config.model_type not in families.PREFIXED
+        or not isinstance(types, Tensor)
+        or types.shape != batch.shape
+    ):
+        return None
+    begins = 0 if batch.starts is None else document_begins(batch.starts.to(types.device))
+    gaps = (types == 0) & (latest(types != 0) >= begins)
+    # Padding on the right has type 0, and unless a window hides the prompt it sees the same keys either way.
+    is_windowed = (families.window(profile.text_config) or batch.shape[1]) < batch.shape[1]
+    return gaps if batch.real is None or (is_windowed and exact) else gaps & batch.real.to(types.device)
 
 
 def needs_own_positions(model: Any, inputs: Mapping[str, Any], batch: Batch, only_if_packed: bool) -> bool:

@@ -15,6 +15,7 @@ from packattn.hf.masks import tree
 from packattn.hf.masks.forms import FORMS
 from packattn.hf.masks.planned import PackattnMask
 from packattn.hf.masks.reading import read_mask
+from packattn.hf.models.families import overlay_window
 from packattn.hf.patch.running import thread
 from packattn.hf.reason import refuse
 from packattn.prefixes.tree_mask import TreeMask
@@ -33,6 +34,8 @@ def create_mask(batch_size: int, q_length: int, attention_mask: Any = None, **ar
         # Nothing is known of what a forward of the user's does with its mask.
         is_free = call.profile.is_auto and not call.signature.shipped
         if not call.on_default and not (is_free and decide.is_unpacked(batch)):
+            if call.signature.shipped:
+                arguments["overlay_window"] = overlay_window(call.profile.config)
             planned = FORMS[batch.form].plan(call, batch, mask, batch_size, q_length, arguments)
             if not planned.geometry.cross:
                 call.notes.applied = batch.starts

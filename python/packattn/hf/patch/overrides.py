@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
 
 from packattn.compat import transformers as compat
 from packattn.compat.torch import forget_compiled_call
@@ -18,11 +19,11 @@ from packattn.hf.auto.decide import CACHE
 from packattn.hf.auto.savings import record
 from packattn.hf.batch.deferred_cache import settled
 from packattn.hf.batch.marks import BOUNDARIES, find_tokens, given_cache, read_batch
-from packattn.hf.models import allow_list, families, hybrids, pictures, selected_keys
-from packattn.hf.models.profile import chosen_backend, is_backbone, profile_of
+from packattn.hf.models import allow_list, families, hybrids, pictures, selected_keys, towers
+from packattn.hf.models.profile import chosen_backend, has_parts, is_backbone, profile_of
 from packattn.hf.models.signature import shipped_classes
 from packattn.hf.patch.compile import compile_backbones
-from packattn.hf.patch.running import skips_selection, thread
+from packattn.hf.patch.running import is_first_pass, is_generating, skips_selection, thread
 from packattn.hf.reason import UNPACK, refuse
 
 Forward = Callable[..., Any]
@@ -43,13 +44,24 @@ def _generate(model: Any, generate: Forward, /, *args: Any, **kwargs: Any) -> An
     kwargs, before = {name: marks[name] for name in kwargs if name in marks}, (thread.call, thread.generating)
     if backend != AUTO:
         return generate(*args, **kwargs)
-    record(model, 0, 0, unpacked=CACHE)
+    if not families.may_pack_prompts(model.config):
+        record(model, 0, 0, unpacked=CACHE)
     try:
         thread.call = None
         thread.generating = tuple(each for each in model.modules() if isinstance(each, PreTrainedModel))
         return generate(*args, **kwargs)
     finally:
         thread.call, thread.generating = before
+
+
+def _masks_for_generate(model: Any, create: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """`generate` builds a static cache's masks by itself. Its first pass gets the 2-D one, which can be packed."""
+    tokens, config = kwargs.get("inputs_embeds"), model.config
+    is_like_forward = create is create_masks_for_generate or config.model_type in families.SAME_MASKS
+    can_fill = is_like_forward and is_generating(model) and families.has_plain_cache(config.get_text_config())
+    if can_fill and tokens is not None and is_first_pass(model, tokens, given_cache(kwargs)):
+        return kwargs["attention_mask"]
+    return create(*args, **kwargs)
 
 
 def _init_continuous_batching(model: Any, init: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +109,9 @@ def _post_init(model: Any, post_init: Forward, /, *args: Any, **kwargs: Any) -> 
 
 
 def prepare_layers(model: Any) -> None:
-    """Once a backbone has its layers: let those that mix tokens outside attention, or select keys, find packattn."""
+    """Once a model has its layers: let those that loop over pictures, mix tokens or select keys find packattn."""
+    if not has_parts(model):
+        towers.install(model)
     if not is_backbone(model) or not (shipped := shipped_classes(type(model))):
         return
     module = sys.modules[shipped[0].__module__]
@@ -181,6 +195,7 @@ _ZEROS: dict[str, Tensor] = {}
 OVERRIDES = {
     "activation_checkpointing_enable gradient_checkpointing_enable": _enable_checkpointing,
     "compile": _compile,
+    "create_masks_for_generate": _masks_for_generate,
     "enable_input_require_grads": _enable_input_require_grads,
     "generate": _generate,
     "get_rope_index": _get_rope_index,

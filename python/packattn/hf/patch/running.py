@@ -8,8 +8,14 @@ of the caller's either. So each thread keeps the call that it is running, and on
 import threading
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from packattn.compat.torch import hide_from_dynamo
+from packattn.hf.batch.caches import is_empty
 from packattn.hf.batch.call import Call
+from packattn.hf.batch.marks import find_tokens, given_cache
+from packattn.hf.models.families import is_tower, may_pack_prompts
 
 
 class _Thread(threading.local):
@@ -17,7 +23,7 @@ class _Thread(threading.local):
         # Set from the start in each thread: an attribute that appeared with the first call would recompile the second.
         self.call: Call | None = None
         self.generating: tuple[Any, ...] = ()
-        """The models that `generate` is running on the default backend, having checked its prompts."""
+        """The models that `generate` is running, having checked its prompts."""
 
 
 thread = _Thread()
@@ -26,6 +32,22 @@ thread = _Thread()
 @hide_from_dynamo
 def is_generating(model: Any) -> bool:
     return any(each is model for each in thread.generating)
+
+
+@hide_from_dynamo
+def is_decoding(model: Any, inputs: dict[str, Any]) -> bool:
+    """Whether this is a call of `generate`'s that has nothing to save: any but its first pass and its pictures."""
+    if thread.call is not None or not is_generating(model):
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    if (tokens := find_tokens(inputs)) is None:
+        return not is_tower(model.config)
+    return not (inputs.get("use_cache") and is_first_pass(model, tokens, given_cache(inputs)))
+
+
+def is_first_pass(model: Any, tokens: Tensor, cache: Any) -> bool:
+    return tokens.shape[1] > 1 and may_pack_prompts(model.config) and is_empty(cache)
 
 
 def skips_selection(config: Any) -> bool:

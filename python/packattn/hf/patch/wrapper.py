@@ -10,7 +10,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
 
 from packattn.compat import transformers as compat
 from packattn.compat.dynamo import never_a_graph_of_its_own, own_code
@@ -48,6 +49,12 @@ class Wrapped:
         return object.__new__ if isinstance(self, PreTrainedModel) else _new_wrapped, (self.packattn_wraps,), *state
 
 
+class _BuildsMasks:
+    """What `generate` takes for a model that has no such method, so that every model has one to override."""
+
+    create_masks_for_generate = staticmethod(create_masks_for_generate)
+
+
 def _new_wrapped(cls: type) -> Any:
     return object.__new__(_subclass(cls, cls.forward))  # type: ignore[attr-defined]
 
@@ -76,14 +83,14 @@ def _subclass(cls: Any, forward: Forward) -> type:
     if shipped.forward is not forward and shipped_classes(cls) and Signature.of(shipped, shipped.forward).shipped:
         # A subclass may make marks of its own, so its `super().forward` is wrapped too.
         bases = (*bases, _with_forward(shipped, (shipped,)))
-    wrapped: Any = _with_forward(cls, bases)
+    wrapped: Any = _with_forward(cls, (*bases, _BuildsMasks) if issubclass(cls, GenerationMixin) else bases)
     wrapped.packattn_eager_keywords = eager_keywords(cls)
     wrapped.packattn_may_see_ahead = builds_two_way_masks(cls)
     if issubclass(cls, PreTrainedModel):
         wrapped.can_generate = staticmethod(cls.can_generate)
         wrapped.packattn_has_shipped_forward = any("forward" in vars(base) for base in shipped_classes(cls))
         for names, replacement in overrides.OVERRIDES.items():
-            if name := next((name for name in names.split() if hasattr(cls, name)), None):
+            if name := next((name for name in names.split() if hasattr(wrapped, name)), None):
                 setattr(wrapped, name, _override(wrapped, name, replacement))
     return wrapped
 
