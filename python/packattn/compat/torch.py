@@ -110,16 +110,21 @@ def is_abstract(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def is_exporting() -> bool:
+    """On torch 2.11 the public function is true under `torch.compile` too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def is_exported_or_transformed(tensor: Tensor) -> bool:
     """Whether anything but `torch.compile` or a CUDA graph is tracing this tensor, or differentiating it forwards."""
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
+        return is_exporting()
     is_recorded = tensor.is_meta or _is_fake(tensor) or _has_proxies()
     return is_recorded or _is_jit_tracing() or _is_transforming() or in_forward_mode()
 
 
 def is_onnx_export() -> bool:
-    return torch.compiler.is_exporting() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    return is_exporting() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def is_batched(gradient: Tensor) -> bool:

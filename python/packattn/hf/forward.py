@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from packattn.compat import dynamo
-from packattn.compat.torch import hide_from_dynamo, is_abstract
+from packattn.compat.torch import hide_from_dynamo, is_abstract, is_exporting
 from packattn.hf import AUTO
 from packattn.hf.auto import decide, default, head, unpack
 from packattn.hf.auto.noise import Noise
@@ -64,7 +64,7 @@ def run(model: Any, forward: Forward, signature: Signature, args: tuple[Any, ...
     if not backend or is_generating(model):
         return forward(model, *args, **kwargs)
     # The row's length depends on the data. After this break the packing runs eagerly, and the layers are one graph.
-    is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    is_compiling = torch.compiler.is_compiling() and not is_exporting()
     if backend == AUTO and is_compiling and dynamo.may_break_graph(WHOLE_GRAPH):
         _break_graph()
     in_compiled = not torch.compiler.is_compiling() and bool(dynamo.is_intercepting())

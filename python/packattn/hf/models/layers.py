@@ -40,7 +40,7 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
 
     Hooks and modules come and go, and dropout is switched, so this runs for each batch.
     """
-    found = _Walk(_model_homes(model), is_hybrid)
+    found = _Walk(_model_homes(model.__class__), is_hybrid)
     for hook in (*global_hooks(), *hooks):
         found.check_code(hook, allow_list.HOOKS, "hook", model)
     for base in shipped_classes(type(model)):  # A script may patch the class after the model is wrapped.
@@ -57,9 +57,14 @@ def walk(model: Any, modules: Iterable[Any], is_hybrid: bool = False, hooks: Ite
     return Layers(found.obstacle, noise, *sets, found.neftune, found.is_sharded or _is_sharded(type(model)))
 
 
-def _model_homes(model: Any) -> tuple[str, ...]:
-    """The modelling modules of a model, in the allow-list's form."""
-    return tuple(dict.fromkeys(f"{base.__module__}." for base in shipped_classes(type(model))))
+@functools.cache
+def _model_homes(cls: Any) -> tuple[str, ...]:
+    """The modelling modules of a model, and those from which they import a layer, in the allow-list's form."""
+    own = [base.__module__ for base in shipped_classes(cls)]
+    values = [value for name in own for value in vars(sys.modules[name]).values()]
+    layers = [value for value in values if isinstance(value, type) and issubclass(value, nn.Module)]
+    lent = [layer.__module__ for layer in layers if layer.__module__.startswith("transformers.models.")]
+    return tuple(dict.fromkeys(f"{name}." for name in own + lent))
 
 
 class _Walk:
