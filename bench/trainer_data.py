@@ -9,7 +9,7 @@ SIGMA = 0.7
 FIRST_WORD = 3
 # Where all-MiniLM-L6-v2 cuts a sentence. No other text is long enough to be cut.
 LONGEST_SENTENCE, LONGEST_TEXT = 256, 4096
-PROMPTS, COMPLETIONS = 4, 8
+PROMPTS, COMPLETIONS, NEW_TOKENS, SHOTS = 4, 8, 32, 5
 
 Text = list[int]
 # One row of a trainer's dataset, by column.
@@ -36,9 +36,35 @@ class Draw:
     def preferences(self) -> list[Example]:
         return [{"prompt": self.about(300), "chosen": self.about(80), "rejected": self.about(80)} for _ in range(4)]
 
-    def rollouts(self) -> list[Example]:
-        prompts = [self.exactly(1024) for _ in range(PROMPTS)]
-        return [{"prompt": each} | {f"sample {n}": self.exactly(128) for n in range(COMPLETIONS)} for each in prompts]
+    def rollouts(self, count: int = PROMPTS, prompt: int = 1024, completion: int = 128) -> list[Example]:
+        prompts = [self.exactly(prompt) for _ in range(count)]
+        samples = [f"sample {number}" for number in range(COMPLETIONS)]
+        return [{"prompt": each} | {name: self.exactly(completion) for name in samples} for each in prompts]
+
+    def prompts(self, count: int = 2) -> list[Example]:
+        return [{"prompt": self.exactly(512)} for _ in range(count)]
+
+    def one_prompt(self) -> list[Example]:
+        return self.prompts(1)
+
+    def four_prompts(self) -> list[Example]:
+        return self.prompts(4)
+
+    def picture_preferences(self) -> list[Example]:
+        return [{"prompt": self.about(40), "chosen": self.about(40), "rejected": self.about(40)} for _ in range(4)]
+
+    def picture_rollouts(self) -> list[Example]:
+        return self.rollouts(2, 40, NEW_TOKENS)
+
+    def questions(self) -> list[Example]:
+        """Those to draw the examples from, and then eight to answer."""
+        choices = [f"choice {number}" for number in range(4)]
+        return [{"question": self.about(40)} | {name: self.about(6) for name in choices} for _ in range(4 * SHOTS + 8)]
+
+    def queries(self) -> list[Example]:
+        """A query comes with its instruction."""
+        passages = [f"passage {number}" for number in range(16)]
+        return [{"query": self.about(100)} | {name: self.about(80) for name in passages} for _ in range(2)]
 
     def documents(self) -> list[Example]:
         return [{"text": self.about(200)} for _ in range(8)]

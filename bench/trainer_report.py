@@ -62,7 +62,7 @@ def detail_row(result: Result, name: str) -> dict[str, str]:
 
 def markdown(record: dict[str, Any]) -> str:
     results = record["trainers"]
-    title = "Training steps under packattn_auto, in {dtype}, on {hardware}.".format(**record)
+    title = "Steps under packattn_auto, in {dtype}, on {hardware}.".format(**record)
     if record["clock"] == "cpu_seconds":
         title += " The first table compares the process's CPU time."
     if record["scale"] != 1:

@@ -23,13 +23,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import packattn
 from timing import synchronize
-from trainer_data import COMPLETIONS, FIRST_WORD, PROMPTS, Example, Text, rows_of
+from trainer_data import COMPLETIONS, FIRST_WORD, NEW_TOKENS, Example, Text, rows_of
 from trainer_report import AUTO
 from workloads import SMOLLM2
 
 MINILM: dict[str, Any] = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
 
-# One step's `seconds`, `cpu_seconds`, `loss` and `gradient_norm`. Under packattn_auto also its tokens.
+# One step's `seconds`, `cpu_seconds` and results, such as `loss` and `gradient_norm`. Under packattn_auto also its tokens.
 Figures = dict[str, float]
 
 
@@ -42,6 +42,7 @@ class Job:
     layers: int
     vocabulary: int
     steps: list[list[Example]]
+    scales: list[float]
     folder: Path
 
     def model(self, backend: str, seed: int = 0) -> Any:
@@ -73,6 +74,15 @@ class Job:
             options | {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True} | changes
         )
 
+    def grpo_options(self, **changes: Any) -> dict[str, Any]:
+        """A micro-batch for each prompt."""
+        sizes = {"per_device_train_batch_size": COMPLETIONS, "num_generations": COMPLETIONS}
+        return self.options(gradient_accumulation_steps=len(self.steps[0]), **sizes, **changes)
+
+
+def reward(completion_ids: list[Text], **_: Any) -> list[float | None]:
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
 
 def spell(text: Text) -> str:
     return "".join(f" {token}" for token in text)
@@ -96,14 +106,20 @@ def grpo(job: Job, backend: str) -> Any:
         completions = [drawn[prompt][1 + row % COMPLETIONS] for row, prompt in enumerate(prompts)]
         return {"prompt_ids": [drawn[prompt][0] for prompt in prompts], "completion_ids": completions, "logprobs": None}
 
-    def reward(completion_ids: list[Text], **_: Any) -> list[float | None]:
-        return [float(sum(ids) % 7) for ids in completion_ids]
-
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-    sizes = {"per_device_train_batch_size": COMPLETIONS, "num_generations": COMPLETIONS}
-    config = trl.GRPOConfig(**job.options(gradient_accumulation_steps=PROMPTS, **sizes))
+    return grouped(job, backend, trl.GRPOConfig(**job.grpo_options()), rollout_func=roll_out)
+
+
+def sampled_grpo(job: Job, backend: str) -> Any:
+    """No completion ends early."""
+    count = max(2, round(NEW_TOKENS * job.args.scale))
+    options = job.grpo_options(max_completion_length=count, generation_kwargs={"min_new_tokens": count})
+    return grouped(job, backend, trl.GRPOConfig(**options))
+
+
+def grouped(job: Job, backend: str, config: Any, **more: Any) -> Any:
     trainer = trl.GRPOTrainer(
-        job.model(backend), reward, config, job.dataset(), processing_class=job.tokenizer(), rollout_func=roll_out
+        job.model(backend), reward, config, job.dataset(), processing_class=job.tokenizer(), **more
     )
     if backend == AUTO:
         packattn.group_by_prompt(trainer)
@@ -121,9 +137,6 @@ def embedding(job: Job, backend: str) -> Any:
     model = SentenceTransformer(str(job.folder), device=job.args.device, model_kwargs={"attn_implementation": backend})
     config = SentenceTransformerTrainingArguments(**job.options())
     return SentenceTransformerTrainer(model, config, job.dataset(), loss=MultipleNegativesRankingLoss(model))
-
-
-TRAINERS: dict[str, Callable[[Job, str], Any]] = {"dpo": dpo, "grpo": grpo, "sft": sft, "embedding": embedding}
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -185,12 +198,12 @@ def dropout(model: torch.nn.Module, on: bool) -> Iterator[None]:
 
 
 class InTrainer(Contender):
-    def __init__(self, job: Job, backend: str, trainer: str) -> None:
+    def __init__(self, job: Job, backend: str, make: Callable[[Job, str], Any]) -> None:
         super().__init__(job, backend)
         huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer that is made.
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
-        self.trainer = TRAINERS[trainer](job, backend)
+        self.trainer = make(job, backend)
         self.trainer.remove_callback(transformers.PrinterCallback)
         self.trainer.add_callback(self.watch)
         self.model, self.prepared = self.trainer.model, self.trainer.train_dataset
@@ -198,6 +211,7 @@ class InTrainer(Contender):
     def train(self, index: int) -> Figures:
         size = len(self.job.steps[index])
         self.trainer.train_dataset = self.prepared.select(range(index * size, (index + 1) * size))
+        transformers.set_seed(index)  # For sampling.
         self.trainer.train()
         logged = self.trainer.state.log_history[0]
         return {"loss": logged["loss"], "gradient_norm": logged["grad_norm"]}

@@ -5,6 +5,7 @@ import gc
 import importlib.metadata
 import json
 import math
+import pkgutil
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -40,35 +41,57 @@ WARM_UP = {"cpu": 1 / 8, "cuda": 1}
 
 @dataclass(frozen=True)
 class Case:
-    """`trainer` is None for the backbone alone. `rival` is the one contender to beat, where there is just one."""
+    """`step` names a trainer's maker or a contender's class. `rival` is the one to beat, where there is just one."""
 
     title: str
     data: str
-    trainer: str | None
-    target: float
+    step: str
+    target: float | None
     rival: str | None = None
     encoder: bool = False
+    vocabulary: int = TARGET_VOCABULARY
+    """The one for which the target holds."""
 
 
 STEPS = {
-    "dpo": Case("DPO", "preferences", "dpo", 2.5),
-    "grpo": Case("GRPO update", "rollouts", "grpo", 3.5),
-    "sft": Case("Padded SFT", "documents", "sft", 2),
-    "minilm": Case("MiniLM training", "sentence_pairs", "embedding", 3, encoder=True),
+    "dpo": Case("DPO", "preferences", "trainer_steps:dpo", 2.5),
+    "grpo": Case("GRPO update", "rollouts", "trainer_steps:grpo", 3.5),
+    "sft": Case("Padded SFT", "documents", "trainer_steps:sft", 2),
+    "minilm": Case("MiniLM training", "sentence_pairs", "trainer_steps:embedding", 3, encoder=True),
+}
+REAL: dict[str, Any] = {"rival": "sdpa", "vocabulary": SMOLLM2["vocab_size"]}
+SAMPLING = {
+    "generate": Case("generate, 2 prompts x 8", "prompts", "inference_steps:Generate", 3.5, **REAL),
+    "generate-one": Case("generate, 1 prompt", "one_prompt", "inference_steps:GenerateOnce", 1, **REAL),
+    "generate-distinct": Case("generate, 4 prompts", "four_prompts", "inference_steps:GenerateOnce", 1, **REAL),
+    "grpo-sampled": Case("GRPO with sampling", "prompts", "trainer_steps:sampled_grpo", 2.5, **REAL),
+    "reranker": Case("Causal reranker", "queries", "inference_steps:Reranker", None, **REAL),
+}
+# These need a package that the `bench` extra lacks: torchvision, and lm-eval.
+EXTRAS = {
+    "dpo-pictures": Case("DPO on Qwen3-VL", "picture_preferences", "picture_steps:dpo", 1.8, "sdpa"),
+    "grpo-pictures": Case("GRPO update on Qwen3-VL", "picture_rollouts", "picture_steps:grpo", 4, "sdpa"),
+    "lm-eval": Case("lm-eval, 5-shot", "questions", "inference_steps:Harness", 3, **REAL),
 }
 CASES = {
     **STEPS,
     **{
-        f"{name}-backbone": replace(case, title=f"{case.title}, backbone", trainer=None, target=1 / 1.05, rival=BY_HAND)
+        f"{name}-backbone": replace(
+            case, title=f"{case.title}, backbone", step="trainer_steps:Backbone", target=1 / 1.05, rival=BY_HAND
+        )
         for name, case in STEPS.items()
     },
-    "unpadded": Case("SFT with nothing to drop", "equal_documents", "sft", 1 / 1.03, rival="packattn"),
+    "unpadded": Case("SFT with nothing to drop", "equal_documents", "trainer_steps:sft", 1 / 1.03, rival="packattn"),
+    **SAMPLING,
+    **EXTRAS,
 }
+DEFAULT_CASES = [name for name in CASES if name not in EXTRAS]
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    add("--cases", nargs="+", choices=CASES, metavar="NAME", help=f"the default is all: {', '.join(CASES)}")
+    text = f"the default is {', '.join(DEFAULT_CASES)}. With torchvision and lm-eval there are also {', '.join(EXTRAS)}"
+    add("--cases", nargs="+", choices=CASES, metavar="NAME", help=text)
     add("--backends", nargs="+", metavar="NAME", help="values of attn_implementation to compare with")
     add("--vocabularies", nargs="+", type=int, metavar="N", help="default 8192 49152; they shrink with --layers")
     add("--scale", type=float, help="multiplies every length (default 1)")
@@ -78,15 +101,15 @@ def add_arguments(group: argparse._ActionsContainer) -> None:
 def choose_results(args: argparse.Namespace) -> list[Result]:
     """What to measure. A vocabulary shrinks with the depth, so that the head keeps its share of the work."""
     results = []
-    for name in dict.fromkeys(args.cases or CASES):
+    for name in dict.fromkeys(args.cases or DEFAULT_CASES):
         case, nominal = CASES[name], args.vocabularies or [TARGET_VOCABULARY, SMOLLM2["vocab_size"]]
         has_head = not case.rival and not case.encoder
-        for full in dict.fromkeys(nominal if has_head else [MINILM_VOCABULARY if case.encoder else TARGET_VOCABULARY]):
+        for full in dict.fromkeys(nominal if has_head else [MINILM_VOCABULARY if case.encoder else case.vocabulary]):
             depth = MINILM_LAYERS if case.encoder else LAYERS
             layers = min(args.layers, depth) if case.encoder else args.layers
             result = {"case": name, "title": case.title, "layers": layers, "full_vocabulary": full}
             result["vocabulary"] = max(round(full * layers / depth), SMALLEST_VOCABULARY)
-            result["target"] = case.target if args.scale == 1 and (full == TARGET_VOCABULARY or not has_head) else None
+            result["target"] = case.target if args.scale == 1 and (full == case.vocabulary or not has_head) else None
             results.append(result)
     return results
 
@@ -99,8 +122,9 @@ def measure(result: Result, args: argparse.Namespace, folder: Path) -> Result:
     scales = [args.scale * WARM_UP[args.device], *[args.scale] * args.rounds]
     draws = [Draw(f"{args.seed} {index}", result["vocabulary"], scale) for index, scale in enumerate(scales)]
     examples = [getattr(draw, case.data)() for draw in draws]
-    job = trainer_steps.Job(args, case.encoder, result["layers"], result["vocabulary"], examples, folder)
-    make = partial(trainer_steps.InTrainer, trainer=case.trainer) if case.trainer else trainer_steps.Backbone
+    job = trainer_steps.Job(args, case.encoder, result["layers"], result["vocabulary"], examples, scales, folder)
+    step = pkgutil.resolve_name(case.step)
+    make = step if isinstance(step, type) else partial(trainer_steps.InTrainer, make=step)
     names = list(dict.fromkeys([AUTO, *([case.rival] if case.rival else args.backends or BACKENDS[args.device])]))
     contenders: dict[str, Any] = {}
     steps: dict[str, list[dict[str, float]]] = {name: [] for name in names}
@@ -128,8 +152,9 @@ def measure(result: Result, args: argparse.Namespace, folder: Path) -> Result:
 
 def disagreement(step: dict[str, float], ours: dict[str, float], tolerance: float) -> str | None:
     """GRPO's loss is near 0 by design, so losses are compared on a scale of at least 1."""
-    for name, floor in (("loss", tolerance), ("gradient_norm", 0)):
-        if not math.isclose(step[name], ours[name], rel_tol=tolerance, abs_tol=floor):
+    for name in ("loss", "gradient_norm", "score", "accuracy", "tokens_checksum"):
+        allowed = {"rel_tol": tolerance * (name != "tokens_checksum"), "abs_tol": tolerance * (name == "loss")}
+        if name in ours and not math.isclose(step[name], ours[name], **allowed):
             return f"{trainer_report.DISAGREES}: its {name} is {step[name]:.6g}, against {ours[name]:.6g}"
     return None
 

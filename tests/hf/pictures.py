@@ -21,7 +21,9 @@ CHANGES = {
     "gemma4_text": SEES_BOTH_WAYS,
     "gemma4_unified_text": SEES_BOTH_WAYS,
     "gemma4_unified_vision": {"mm_embed_dim": 32, "output_proj_dims": 32, "pooling_kernel_size": 1},
-    "llama4_vision_model": dict(intermediate_size=128, projector_input_dim=8, projector_output_dim=8, vision_output_dim=8),
+    "llama4_vision_model": dict(
+        intermediate_size=128, projector_input_dim=8, projector_output_dim=8, vision_output_dim=8
+    ),
     **dict.fromkeys(("llava_next", "llava_next_video", "llava_onevision"), PINPOINTS),
     **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), {"image_token_id": 4}),
     "qwen2_5_omni_thinker": {"vision_start_token_id": 2},
@@ -53,7 +55,9 @@ def find_tower(model):
         names = inspect.signature(module.forward).parameters
         return "input_ids" not in names and ("pixel_values" in names or "grid_thw" in names)
 
-    return next(each for each in model.modules() if isinstance(each, transformers.PreTrainedModel) and takes_pixels(each))
+    return next(
+        each for each in model.modules() if isinstance(each, transformers.PreTrainedModel) and takes_pixels(each)
+    )
 
 
 def tower_inputs(tower, order=ORDER):
@@ -150,7 +154,13 @@ def picture_batch(model, side="right", order=ORDER, answers=True):
     assert mark < FIRST_TOKEN
     opening = [each for name in ("vision_start_token_id",) if (each := getattr(config, name, None)) not in (None, mark)]
     prompts = [torch.cat([greeting, torch.tensor([*opening, *[mark] * count]), question]) for count in counts]
-    batch = padded([torch.cat([prompt, ending[: None if answers else 0]]) for prompt, ending in zip(prompts, endings, strict=True)], side)
+    batch = padded(
+        [
+            torch.cat([prompt, ending[: None if answers else 0]])
+            for prompt, ending in zip(prompts, endings, strict=True)
+        ],
+        side,
+    )
     batch["input_ids"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 0 if mark else 1)
     takes, kinds = inspect.signature(model.forward).parameters, (batch["input_ids"] == mark).long()
     if config.model_type == "paligemma":

@@ -22,6 +22,7 @@ from packattn.hf.batch import outputs, refusals
 from packattn.hf.batch.call import Call, Notes, has_tokens_of, read_within
 from packattn.hf.batch.deferred_cache import settled, with_deferred_cache
 from packattn.hf.batch.marks import MARKS, each_mask, find_tokens, given_cache
+from packattn.hf.batch.spare_room import make_room
 from packattn.hf.masks.forms import FORMS
 from packattn.hf.masks.planned import PackattnMask
 from packattn.hf.masks.routing import routed, takes_route
@@ -31,7 +32,7 @@ from packattn.hf.models.layers import walk
 from packattn.hf.models.profile import chosen_backend, profile_of
 from packattn.hf.models.signature import Signature
 from packattn.hf.patch.masks import refuse_packattn_masks
-from packattn.hf.patch.running import is_decoding, thread
+from packattn.hf.patch.running import is_decoding, is_generating, thread
 from packattn.hf.reason import Reason
 
 Forward = Callable[..., Any]
@@ -208,6 +209,8 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
         output = unpack.restore(call.model, output, packing, given)
     if packing is not None and packing.rows is not None:
         output = equal_rows.widen(output, packing.rows)
+    if packing is not None and is_generating(call.model):
+        thread.growing += make_room(given)
     if is_rows and call.runs_layers() and run.inputs.get("use_cache") is False and call.fills_cache_by_default():
         is_sharded = packing is not None and packing.layers.is_sharded
         output = with_deferred_cache(output, call.model, call.given, batch.real, is_sharded)

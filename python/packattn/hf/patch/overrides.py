@@ -19,6 +19,7 @@ from packattn.hf.auto.decide import CACHE
 from packattn.hf.auto.savings import record
 from packattn.hf.batch.deferred_cache import settled
 from packattn.hf.batch.marks import BOUNDARIES, find_tokens, given_cache, read_batch
+from packattn.hf.batch.spare_room import give_back
 from packattn.hf.models import allow_list, families, hybrids, pictures, selected_keys, towers
 from packattn.hf.models.profile import chosen_backend, has_parts, is_backbone, profile_of
 from packattn.hf.models.signature import shipped_classes
@@ -41,17 +42,19 @@ def _generate(model: Any, generate: Forward, /, *args: Any, **kwargs: Any) -> An
     given = {"input_ids": tokens} if isinstance(tokens, Tensor) and not tokens.is_floating_point() else {}
     reason = "generate continues one document a row, as a cache that holds tokens does"
     marks = one_text_a_row(model, given | kwargs, reason)
-    kwargs, before = {name: marks[name] for name in kwargs if name in marks}, (thread.call, thread.generating)
+    kwargs = {name: marks[name] for name in kwargs if name in marks}
     if backend != AUTO:
         return generate(*args, **kwargs)
     if not families.may_pack_prompts(model.config):
         record(model, 0, 0, unpacked=CACHE)
+    before = thread.call, thread.generating, thread.growing
     try:
-        thread.call = None
+        thread.call, thread.growing = None, []
         thread.generating = tuple(each for each in model.modules() if isinstance(each, PreTrainedModel))
         return generate(*args, **kwargs)
     finally:
-        thread.call, thread.generating = before
+        growing, (thread.call, thread.generating, thread.growing) = thread.growing, before
+        give_back(growing)
 
 
 def _masks_for_generate(model: Any, create: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from packattn.compat.torch import hide_from_dynamo
 from packattn.hf.batch.caches import is_empty
 from packattn.hf.batch.call import Call
 from packattn.hf.batch.marks import find_tokens, given_cache
+from packattn.hf.batch.spare_room import Growing
 from packattn.hf.models.families import is_tower, may_pack_prompts
 
 
@@ -24,6 +25,8 @@ class _Thread(threading.local):
         self.call: Call | None = None
         self.generating: tuple[Any, ...] = ()
         """The models that `generate` is running, having checked its prompts."""
+        self.growing: list[Growing] = []
+        """The layers of their caches that have spare room until it ends."""
 
 
 thread = _Thread()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from packattn.compat import trl as compat
 from packattn.compat.trl import Batch
+from packattn.hf.tools.harness import group_requests, is_harness
 
 # Each row's place in its generation batch, which TRL shuffles and cuts along with the rest.
 ROW = "packattn_row"
@@ -25,12 +26,16 @@ def group_by_prompt(trainer: Any) -> None:
     `attn_implementation="packattn_auto"` then computes the prompt once for all of them. Each optimizer step trains on
     the same rows as before, on each process. A loss term that TRL normalises within a micro-batch does change with the
     grouping, and a warning names any that the trainer has.
+
+    It also takes lm-evaluation-harness's `HFLM`, which then scores the choices of a question in one batch.
     """
+    if is_harness(trainer):
+        return group_requests(trainer)
     if compat.sampling_class(trainer) is None:
         found = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         raise TypeError(
             f"packattn: trainer must be an instance of TRL's GRPOTrainer or RLOOTrainer, got {found}. "
-            "The DPO and reward trainers keep a pair together by themselves"
+            "It also takes lm-evaluation-harness's HFLM. The DPO and reward trainers keep a pair together by themselves"
         )
     if hasattr(trainer, "packattn_grouping"):
         return
