@@ -406,9 +406,10 @@ def test_gradients_repeat_bit_for_bit(device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("auto", [AutoModelForCausalLM, AutoModelForSequenceClassification])
-@pytest.mark.parametrize(("name", "side"), [("mistral", "left"), ("mistral", "inner"), ("roberta", "right")])
+@pytest.mark.parametrize(("name", "side"), [("llama", "left"), ("mistral", "inner"), ("roberta", "right")])
 def test_cuda_waits_once_a_forward(name, side, auto, monkeypatch):
-    model, eager = pair(name, auto, layers=1, pad_token_id=1)
+    # A sliding cache has a wait of its own, under any backend.
+    model, eager = pair(name, auto, layers=1, pad_token_id=1, use_cache=name != "mistral")
     batch = PADDINGS[side](SEQUENCES)
     if auto is AutoModelForCausalLM:
         batch = labelled(batch)

@@ -7,6 +7,7 @@ CASES = {
     "empty": lambda x: x[:0].clone().sum(0),
     "empty copy": lambda x: torch.zeros_like(x[:0]).copy_(x[:0]),
     "out": lambda x: torch.add(x, 1, out=x.new_empty(0)),
+    "bits": lambda x: ((x > 0) & True | False).long() & 3,
     "arange": lambda x: torch.arange(2, 9, device=x.device),
     "scan": lambda x: x.flip(-1).cummin(-1).values.cumsum(0),
     "search": lambda x: torch.searchsorted(x[0].sort().values, x),

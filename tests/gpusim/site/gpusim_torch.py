@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -49,7 +50,7 @@ def _indexes(name: str) -> bool:
 
 def _synchronises(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name == "copy_":
-        return args[0].is_cuda != args[1].is_cuda and not (args[2:] and args[2])
+        return args[0].is_cuda != args[1].is_cuda and args[0].numel() > 0 and not (args[2:] and args[2])
     if _indexes(name):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     if name == "repeat_interleave":
@@ -156,6 +157,8 @@ def _run_later(op: Any, run: Callable[..., Any], call: _Call, home: torch.device
 def _run(op: Any, name: str, is_random: bool, *args: Any, **kwargs: Any) -> Any:
     call = _Call(args, kwargs)
     devices = _devices_of(op, name, call.tensors, kwargs)
+    if name.startswith("bitwise_") and isinstance(args[-1], int):  # torch has unwrapped it, and will not wrap it again.
+        op = getattr(op.overloadpacket, "Scalar_out" if "out" in kwargs else "Scalar")
     home, run = devices[0], op
     if _synchronises(name, args, kwargs):
         torch.cuda.current_stream(home).synchronize()
@@ -222,6 +225,8 @@ def attach(module: ModuleType) -> None:
         _register_operators()
     streams.attach()
     _count_uncached_memory()
-    for backend in ("flash", "mem_efficient", "cudnn"):
-        getattr(torch.backends.cuda, f"enable_{backend}_sdp")(False)
+    # SDPA's plain kernel goes first. The fused ones stay on, since a script that turns them off means something by it.
+    os.environ["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
+    math = int(torch._C._SDPBackend.MATH)
+    torch._C._set_sdp_priority_order(sorted(torch._C._get_sdp_priority_order(), key=lambda each: each != math))
     torch.backends.cudnn.enabled = False
