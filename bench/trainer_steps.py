@@ -29,7 +29,7 @@ from workloads import SMOLLM2
 
 MINILM: dict[str, Any] = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
 
-# One step's `seconds`, `cpu_seconds` and results, such as `loss` and `gradient_norm`. Under packattn_auto also its tokens.
+# One step's `seconds`, `cpu_seconds` and results, such as its `loss`. Under packattn_auto also its tokens.
 Figures = dict[str, float]
 
 
@@ -113,7 +113,9 @@ def grpo(job: Job, backend: str) -> Any:
 def sampled_grpo(job: Job, backend: str) -> Any:
     """No completion ends early."""
     count = max(2, round(NEW_TOKENS * job.args.scale))
-    options = job.grpo_options(max_completion_length=count, generation_kwargs={"min_new_tokens": count})
+    options = job.grpo_options(
+        max_completion_length=count, generation_kwargs={"min_new_tokens": count, "use_cache": True}
+    )
     return grouped(job, backend, trl.GRPOConfig(**options))
 
 

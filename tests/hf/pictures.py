@@ -24,8 +24,8 @@ CHANGES = {
     "llama4_vision_model": dict(
         intermediate_size=128, projector_input_dim=8, projector_output_dim=8, vision_output_dim=8
     ),
-    **dict.fromkeys(("llava_next", "llava_next_video", "llava_onevision"), PINPOINTS),
-    **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), {"image_token_id": 4}),
+    **{name: PINPOINTS for name in ("llava_next", "llava_next_video", "llava_onevision")},
+    **{name: {"image_token_id": 4} for name in ("minicpm_ocr", "minicpmv4_6", "minicpmv4_7")},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 2},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 2},
     "siglip_vision_model": {"projection_dim": 32},

@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+import sweep_pictures
 import tiny
 import torch
 import transformers
@@ -197,7 +198,15 @@ def table(title, verdicts):
     return "\n".join([f"## {title}", "", counts, "", *header, *rows])
 
 
-def write(page, verdicts):
+def picture_table(verdicts):
+    groups = defaultdict(list)
+    for name, (text, pictures, _) in verdicts.items():
+        groups[text, pictures].append(name)
+    rows = [f"| {' | '.join(key)} | {', '.join(names)} |" for key, names in sorted(groups.items())]
+    return "\n".join(["## Models that take pictures", "", "| Text | Pictures | Model types |", "|---|---|---|", *rows])
+
+
+def write(page, verdicts, with_pictures):
     tables = [
         table(title, {name: verdicts[name] for name in names})
         for title, names in (("Causal language models", CAUSAL), ("Other masked language models", MASKED))
@@ -207,6 +216,7 @@ def write(page, verdicts):
         others[verdicts[name].auto].append(name)
     rows = [f"| {outcome} | {', '.join(names)} |" for outcome, names in sorted(others.items())]
     tables.append("\n".join(["## Other text backbones", "", "| Auto | Model types |", "|---|---|", *rows]))
+    tables.append(picture_table(with_pictures))
     source = f"Run on the CPU with transformers {transformers.__version__} and torch {torch.__version__.split('+')[0]}."
     page.write_text("\n\n".join([page.read_text().partition(MARKER)[0] + MARKER, source, *tables]) + "\n")
 
@@ -232,10 +242,14 @@ def main():
         outcomes = "packed {:8} padded {:8} tree {:8} auto {:8}".format(*verdict[:3], verdict.auto)
         reasons = (verdict.reason or verdict.tree_reason, verdict.auto_reason)
         tqdm.write(f"{name:28} {outcomes} {' | '.join(reason[:120] for reason in reasons)}")
+    with_pictures = {}
+    for name in tqdm([name for name in sweep_pictures.TYPES if not args.types or name in args.types], disable=None):
+        with_pictures[name] = text, pictures, reason = sweep_pictures.judge(name)
+        tqdm.write(f"{name:28} text {text:8} pictures {pictures:8} {reason[:120]}")
     if args.write:
-        write(args.write, verdicts)
+        write(args.write, verdicts, with_pictures)
     is_bad = ({"wrong", "crashed"} & {*each[:3], each.auto} or each.auto == "refused" for each in verdicts.values())
-    return int(any(is_bad))
+    return int(any(is_bad) or any(text in ("wrong", "crashed", "refused") for text, *_ in with_pictures.values()))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ PACKAGE = Path(packattn.__file__).parent
 ORDER = """
     __init__ reason rounding state
     models.families models.allow_list models.signature models.profile models.layers models.towers
-    batch.documents batch.caches batch.spare_room batch.marks batch.split_mask batch.call batch.refusals batch.deferred_cache batch.outputs
+    batch.documents batch.caches batch.spare_room batch.marks
+    batch.split_mask batch.call batch.refusals batch.deferred_cache batch.outputs
     models.pictures batch.inputs
     masks.planned masks.reading masks.rows masks.tree masks.split masks.forms
     models.hybrids models.selected_keys masks.routing patch.running attention
