@@ -51,8 +51,8 @@ def test_training_and_generation(name):
 @pytest.mark.parametrize(
     ("name", "tokens"),
     # The greeting, each kind of picture with its question, and the answers. Where two pictures differ only in size,
-    # Gemma 3's tower sees no difference. A prompt that sees both ways shares no greeting.
-    [("qwen3_vl", 4 + (8 + 8 + 4 + 4) + 4 * 5 + 20), ("gemma3", 3 + 3 * (16 + 5) + 20), ("paligemma", 3 * 72 + 20)],
+    # Gemma 3's tower sees no difference. In the last two, the greeting is too short to share, or sees the picture.
+    [("qwen3_vl", 4 + (8 + 8 + 4 + 4) + 4 * 5 + 20), ("gemma3", 3 * (3 + 16 + 5) + 20), ("paligemma", 3 * 72 + 20)],
 )
 def test_the_tokens_and_pictures_that_are_computed(name, tokens):
     models = pair(name)
@@ -65,9 +65,9 @@ def test_the_tokens_and_pictures_that_are_computed(name, tokens):
 def test_one_call_a_layer_for_all_pictures_and_windows(backend, patches):
     model, default = pair("qwen2_5_vl", backend)
     batch = picture_batch(default)
-    with count_calls("varlen_attention") as attention, torch.no_grad():
+    with count_calls("attend") as attention, torch.no_grad():
         features = model.model.get_image_features(batch["pixel_values"], batch["image_grid_thw"]).pooler_output
-    assert [len(call[0]) for call in attention.calls] == [patches] * model.config.vision_config.depth
+    assert [call[0].shape[-3] for call in attention.calls] == [patches] * model.config.vision_config.depth
     expected = default.model.get_image_features(batch["pixel_values"], batch["image_grid_thw"]).pooler_output
     assert_exact(torch.cat(features), torch.cat(expected))
 

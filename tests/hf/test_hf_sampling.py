@@ -67,7 +67,7 @@ def test_equal_prompts_are_computed_once_by_the_models_own_code(name, changes, w
 
 
 def test_a_hybrid_keeps_the_rows_of_a_static_cache():
-    assert assert_same(pair("lfm2"), COPIES, cache_implementation="static") == 0
+    assert assert_same(pair("lfm2"), COPIES, cache_implementation="static") == COPIES["input_ids"].numel()
 
 
 @pytest.mark.parametrize("batch", [padded(PROMPTS * 2), with_holes(PROMPTS * 2)], ids=["right", "holes"])
