@@ -58,7 +58,7 @@ class Harness(Contender):
             packattn.group_by_prompt(self.harness)
 
     def train(self, index: int) -> Figures:
-        import lm_eval
+        import lm_eval.tasks
 
         def rows(examples: list[dict[str, Text]]) -> Any:
             texts = [[spell(text).strip() for text in example.values()] for example in examples]

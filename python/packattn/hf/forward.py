@@ -192,7 +192,7 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
     call, run, packing, outer = step.call, step.run, step.packing, thread.call
     batch = call.notes.batch or call.batch
     if step.pictures is not None:
-        record_pictures(call.model, len(step.pictures.ranks), step.pictures.count())
+        record_pictures(call.model, len(step.pictures.ranks), step.pictures.distinct())
         output = equal_pictures.widen(output, step.pictures, call.profile.config.model_type)
     if batch is None:
         return _as_asked(step, output)

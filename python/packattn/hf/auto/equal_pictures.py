@@ -29,7 +29,7 @@ class EqualPictures(NamedTuple):
     is_flat: bool
     """Whether the patches of all pictures lie along one dimension."""
 
-    def count(self) -> int:
+    def distinct(self) -> int:
         return len(self.shares[None])
 
 
@@ -49,7 +49,7 @@ def narrow(call: Call, outer: Call | None) -> tuple[dict[str, Any], EqualPicture
     if any(key not in sizes and (key not in PASSING_THROUGH or key in MARKS) for key in tensors):
         return None
     dim = 0 if grid is None else towers.GRIDS[grid] or int(len(pixels) == 1)
-    columns = {None: torch.ones(count) if grid is None else sizes[grid].prod(1)}
+    columns: dict[Any, Tensor] = {None: torch.ones(count) if grid is None else sizes[grid].prod(1)}
     columns |= towers.shares(call.profile.config, given)
     # A large picture is hashed a line at a time.
     lines = pixels.flatten(0, -2) if grid is None else pixels.movedim(dim, 0).flatten(1)
@@ -115,7 +115,7 @@ def widen(output: Any, pictures: EqualPictures, model_type: str) -> Any:
             done[id(value)] = copied
         return copied
 
-    if pictures.count() == len(pictures.ranks):
+    if pictures.distinct() == len(pictures.ranks):
         return output
     singles = {name: value for name, value in output.items() if isinstance(value, Tensor)}
     for name, value in singles.items():

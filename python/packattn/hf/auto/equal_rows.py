@@ -54,7 +54,7 @@ def widen(output: Any, rows: EqualRows) -> Any:
 
     def copy(value: Any) -> Any:
         if isinstance(value, Cache):
-            value.reorder_cache(rows.ranks)
+            value.reorder_cache(rows.ranks)  # type: ignore[arg-type]
         if isinstance(value, tuple | list):
             return type(value)(map(copy, value))
         if not isinstance(value, Tensor):

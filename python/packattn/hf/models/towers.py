@@ -28,7 +28,7 @@ _have_sdpa: dict[type, bool] = {}
 
 def install(model: Any) -> None:
     for layer in model.modules():
-        if _takes_offsets(type(layer)) and "config" in vars(layer):
+        if _takes_offsets(layer.__class__) and "config" in vars(layer):
             _have_sdpa[type(layer.config)] = default_backend(model) == "sdpa"
             module = sys.modules[type(layer).__module__]
             if not hasattr(original := getattr(module, ASKS), "packattn_reroutes"):
