@@ -7,6 +7,7 @@ from packattn.hf.auto.evidence import ignore_padding
 from packattn.hf.auto.savings import savings
 from packattn.hf.models.allow_list import tokenwise
 from packattn.hf.state import Savings
+from packattn.hf.tools.balance import balance
 from packattn.hf.tools.check_model import check_model
 from packattn.hf.tools.compile import compile
 from packattn.hf.tools.helpers import document_losses, pad_packed, pool_documents, position_ids_from_mask
@@ -18,6 +19,7 @@ from packattn.prefixes.pack import PrefixPack, pack_prefixes
 __all__ = [
     "PrefixPack",
     "Savings",
+    "balance",
     "check_model",
     "compile",
     "document_losses",

@@ -15,9 +15,10 @@ ORDER = """
     masks.planned masks.reading masks.rows masks.tree masks.split masks.forms
     models.hybrids models.selected_keys masks.routing patch.running attention
     auto.savings auto.evidence auto.noise auto.replay auto.default auto.inputs auto.decide auto.tokens auto.placement
-    auto.outer_masks auto.equal_rows auto.equal_pictures auto.cache auto.head
+    auto.outer_masks auto.equal_rows auto.equal_pictures auto.cache auto.head auto.split_row
     auto.pack auto.unpack
     patch.masks forward patch.compile patch.overrides patch.wrapper patch.selection
+    balance.costs balance.dealing balance.sampler balance.losses balance.splitting tools.balance
     tools.helpers tools.split_batch tools.check_model tools.compile tools.harness tools.trl
 """
 

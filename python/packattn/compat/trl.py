@@ -5,7 +5,8 @@ import importlib.metadata
 import operator
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -73,6 +74,16 @@ def upcoming_micro_batches(trainer: Any) -> list[Batch]:
     buffer, step, size = trainer._buffered_inputs, trainer._step, trainer.args.steps_per_generation
     period = size * trainer.num_iterations
     return [buffer[(step + ahead) % size] for ahead in range(min(size, period - step % period))]
+
+
+@contextmanager
+def counting_tokens_once(trainer: Any, ranks: int) -> Iterator[None]:
+    """TRL logs the sum of all ranks' tokens, and within this so many ranks see each micro-batch."""
+    before = getattr(trainer, "_total_train_tokens", None)
+    yield
+    if before is not None:
+        trainer._total_train_tokens = before + (trainer._total_train_tokens - before) // ranks
+        trainer._metrics["train"]["num_tokens"] = [trainer._total_train_tokens]
 
 
 def take_rows(batch: Batch, rows: Tensor) -> Batch:

@@ -4,6 +4,7 @@ One all-to-all gives each rank every token of some of the heads, and a second re
 In between the documents are whole, so it does not matter where they cross from one rank to the next.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -123,15 +124,18 @@ def _all_to_all(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
     return all_to_all(tensor, group)
 
 
-def _to_heads(dealt: Sequence[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
+def to_heads(dealt: Sequence[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
     """Each `[B, t, ranks, h, D]` becomes `[B, ranks * t, h, D]`: views of one message, which the kernels read as is."""
+    if len({tensor.dtype for tensor in dealt}) > 1:  # A message has one dtype.
+        runs = [list(run) for _, run in itertools.groupby(dealt, lambda tensor: tensor.dtype)]
+        return [tensor for run in runs for tensor in to_heads(run, group)]
     parts = [tensor.flatten(3).transpose(0, 2) for tensor in dealt]
     received = _all_to_all(torch.cat(parts, 3), group).flatten(0, 1).transpose(0, 1)
     parts = list(received.split([part.shape[3] for part in parts], 2))
     return [part.unflatten(2, tensor.shape[3:]) for part, tensor in zip(parts, dealt, strict=True)]
 
 
-def _to_tokens(tensor: Tensor, deal: Deal, group: "dist.ProcessGroup") -> Tensor:
+def to_tokens(tensor: Tensor, deal: Deal, group: "dist.ProcessGroup") -> Tensor:
     """`[B, ranks * t, h, D]` becomes `[B, t, H, D]`."""
     message = tensor.transpose(0, 1).unflatten(0, (deal.ranks, tensor.shape[1] // deal.ranks))
     return deal.collect_queries(_all_to_all(message, group).transpose(0, 2))
@@ -171,9 +175,9 @@ def attend(
     deal = Deal.best(group.size(), query.shape[2], key.shape[2])
     dealt = [deal.deal_queries(query), deal.deal_keys(key), deal.deal_keys(value)]
     if query.shape[1] == key.shape[1]:
-        query, key, value = _to_heads(dealt, group)
+        query, key, value = to_heads(dealt, group)
     else:
-        query, key, value = _to_heads(dealt[:1], group) + _to_heads(dealt[1:], group)
+        query, key, value = to_heads(dealt[:1], group) + to_heads(dealt[1:], group)
     if sinks is not None:
         sinks = deal.deal_queries(sinks[:, None])[group.rank(), :, 0]
     if alibi_slopes is not None:
@@ -183,9 +187,9 @@ def attend(
         seed = seed + group.rank() * query.shape[0] * query.shape[2]
     arguments = arguments._replace(query=query, key=key, value=value, sinks=sinks, seed=seed, alibi_slopes=alibi_slopes)
     out, lse = torch.ops.packattn.attend.default(*arguments)
-    results = [_to_tokens(out, deal, group)]
+    results = [to_tokens(out, deal, group)]
     if return_lse:
-        results.append(_to_tokens(lse.mT[..., None], deal, group)[..., 0].mT.contiguous())
+        results.append(to_tokens(lse.mT[..., None], deal, group)[..., 0].mT.contiguous())
     return results
 
 

@@ -13,7 +13,7 @@ import torch
 from packattn.compat import dynamo
 from packattn.compat.torch import hide_from_dynamo, is_abstract, is_exporting
 from packattn.hf import AUTO
-from packattn.hf.auto import decide, default, equal_pictures, equal_rows, head, unpack
+from packattn.hf.auto import decide, default, equal_pictures, equal_rows, head, split_row, unpack
 from packattn.hf.auto.equal_pictures import EqualPictures
 from packattn.hf.auto.noise import Noise
 from packattn.hf.auto.pack import Packing, pack
@@ -136,7 +136,8 @@ def _prepare(model: Any, signature: Signature, given: dict[str, Any], in_compile
     call = _admit(call)
     if reason is not None or layers is None:
         return _finish(call, routed(call, tokens.device), reason)
-    packing = pack(call, layers, in_compiled or model.packattn_state.compiled is not None)
+    state = model.packattn_state
+    packing = pack(call, layers, in_compiled or state.compiled is not None or state.group is not None)
     if packing.on_default:
         run = _on_default(call) if packing.rows is None else equal_rows.narrow(call, packing.rows)
         return _finish(call, run, packing.reason, packing)
@@ -206,6 +207,8 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
 
     given, is_rows = given_cache(call.given), batch.form == "rows"
     if packing is not None and packing.placement is not None:
+        if (group := call.model.packattn_state.group) is not None:
+            output = split_row.gather(output, len(packing.placement.sources), group)
         output = unpack.restore(call.model, output, packing, given)
     if packing is not None and packing.rows is not None:
         output = equal_rows.widen(output, packing.rows)

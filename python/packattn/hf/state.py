@@ -50,6 +50,8 @@ class State:
     """The sets of layers and hooks, among those that the user vouches for, which have been seen to draw no noise."""
     calls: OrderedDict[int, tuple[Any, bool]] = field(default_factory=OrderedDict)
     """What the model had learned at each of its latest calls, and whether that had gradients on."""
+    group: Any = None
+    """The ranks that split each packed row among them, while a step of `balance` runs."""
     compiled: Callable[[Hashable], Callable[..., Any]] | None = None
     """From `packattn.compile`: for each kind of call, a compiled function of a `forward`, the model and its inputs."""
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from packattn.compat.dynamo import mark_dynamic
-from packattn.hf.auto import decide, default, equal_rows, head, tokens
+from packattn.hf.auto import decide, default, equal_rows, head, split_row, tokens
 from packattn.hf.auto.cache import RowCache
 from packattn.hf.auto.equal_rows import EqualRows
 from packattn.hf.auto.head import Head
@@ -19,6 +19,7 @@ from packattn.hf.batch.caches import is_unused
 from packattn.hf.batch.call import Call, Notes
 from packattn.hf.batch.documents import count_within, token_index
 from packattn.hf.batch.marks import CACHES, Batch, given_cache, text_positions
+from packattn.hf.masks.split import UNSPLIT
 from packattn.hf.models import families
 from packattn.hf.models.layers import Layers
 from packattn.hf.reason import Reason
@@ -63,7 +64,8 @@ class Packing(NamedTuple):
     """If the default backend computes one row of each kind."""
 
 
-def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
+def pack(call: Call, layers: Layers, needs_row: bool) -> Packing:
+    """A model that is compiled or split `needs_row`, even if that saves nothing."""
     batch, config = call.batch, call.profile.config
     assert batch is not None
     given = TokenInputs(call.inputs, batch.shape)
@@ -119,12 +121,16 @@ def pack(call: Call, layers: Layers, is_compiled: bool) -> Packing:
         return Packing(layers, HIDDEN_STATES, is_continued, is_packed, watched=watched)
     unshared = unshared or (ALIKE.cause if ALIKE in true else None)
     placement = place(found, not unshared, device)
-    if len(placement.sources) == kept.numel() and (is_continued or not is_compiled):
+    if len(placement.sources) == kept.numel() and (is_continued or not needs_row):
         return Packing(layers, padded or NOTHING, is_continued, is_packed, watched=watched)
     if placement.dropped is not None:
         watched = placement.dropped
     masks = outer.moved(seeing, placement) if found.joined.any() else None
     row = _row(call, placement, given, positions, masks)
+    if (group := call.model.packattn_state.group) is not None:
+        if masks is not None or families.key_budget(config) is not None:
+            raise ValueError(f"packattn: {call.profile.name} selects keys or sees pictures both ways, {UNSPLIT}")
+        row = split_row.split(row, group)
     evidence = evidence if placement.dropped is not None else None
     shifts = own - positions if IS_SHIFTED in true else None
     return Packing(layers, None, False, is_packed, row, placement, unshared, padded, watched, evidence, known, shifts)

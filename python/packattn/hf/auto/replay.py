@@ -25,6 +25,8 @@ class Learned(NamedTuple):
 
 def recall(state: State, layers: Layers, tokens: Tensor) -> Learned:
     learned = Learned(state.padding_is_read, not layers.vouched or layers.vouched in state.quiet)
+    if state.group is not None:  # Its ranks must decide alike, and the addresses of their tensors differ.
+        return learned
     # Calls that draw nothing have one state. Their tokens tell them apart, unless those are made anew as well.
     loose = hash((tokens.shape, *(each.numpy().tobytes() for each in generator_states(tokens.device))))
     exact = hash((loose, tokens.data_ptr()))

@@ -20,9 +20,7 @@ class SplitMask(PlaceholderMask):
         'Load the model with attn_implementation="packattn", and give it the mask as it is'
     )
 
-    def __init__(
-        self, whole: Batch | TreeMask, positions: Tensor, group: "dist.ProcessGroup", from_zero: bool = False
-    ) -> None:
+    def __init__(self, whole: Batch, positions: Tensor, group: "dist.ProcessGroup", from_zero: bool = False) -> None:
         self.whole = whole
         """The documents of all ranks' `[B, T]` tokens, or their tree."""
         self.positions, self.group = positions, group
@@ -36,7 +34,7 @@ class SplitMask(PlaceholderMask):
         def move(part: Any) -> Any:
             return part.to(device, non_blocking=non_blocking) if isinstance(part, Tensor | TreeMask) else part
 
-        whole = Batch(*map(move, self.whole)) if isinstance(self.whole, Batch) else move(self.whole)
+        whole = Batch(*map(move, self.whole))
         return type(self)(whole, move(self.positions), self.group, self.from_zero)
 
     def whole_shape(self) -> tuple[int, int]:

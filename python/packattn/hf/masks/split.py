@@ -9,13 +9,16 @@ from packattn.core.placeholder import Placeholder
 from packattn.distributed import ulysses
 from packattn.hf.batch import refusals
 from packattn.hf.batch.call import Call
+from packattn.hf.batch.documents import document_ends, earliest
 from packattn.hf.batch.marks import Batch, given_cache
 from packattn.hf.batch.split_mask import SplitMask
+from packattn.hf.masks import rows as whole_rows
 from packattn.hf.masks import tree
 from packattn.hf.masks.planned import PackattnMask
 from packattn.hf.masks.reading import read_mask
+from packattn.hf.models import families
 from packattn.hf.reason import refuse
-from packattn.prefixes.tree_mask import TreeMask
+from packattn.plan import Plan
 
 UNSPLIT = "so its rows cannot be split across ranks"
 
@@ -69,8 +72,14 @@ def admit(call: Call, batch: Batch) -> tuple[dict[str, Any], Batch]:
     for types in ("token_type_ids", "mm_token_type_ids"):
         if inputs.get(types) is not None and not hasattr(profile.config, "type_vocab_size"):
             raise ValueError(f"packattn: {name} may shape its mask by {types}, so leave them out of a split batch")
-    if isinstance(split.whole, TreeMask):
-        tree.check_inputs(profile, inputs, (rows, tokens), split.whole)
+    if split.whole.tree is not None:
+        tree.check_inputs(profile, inputs, (rows, tokens), split.whole.tree)
+    elif families.is_hybrid(profile.text_config) and split.whole.real is not None and split.whole.attending is not None:
+        # Its own code zeroes a masked token, by a mask that a split batch does not have.
+        assert split.whole.starts is not None
+        real = split.whole.real
+        is_read = ~real & split.whole.attending & (earliest(real) < document_ends(split.whole.starts))
+        refuse(is_read, f"{name} has a masked token before a real one of its document, {UNSPLIT}", wait=True)
     if given.from_zero and batch.positions is not None and (first := profile.first_position):
         inputs["position_ids"], split.positions = batch.positions + first, split.positions + first
     else:
@@ -80,7 +89,7 @@ def admit(call: Call, batch: Batch) -> tuple[dict[str, Any], Batch]:
     found = refusals.of_model(call.model, profile, anywhere)
     if signature.shipped and not profile.has_parts:
         whole = Batch((rows, tokens), positions=split.positions, starts=anywhere)
-        found += refusals.of_backbone(profile, signature, inputs, whole)
+        found += refusals.of_backbone(profile, signature, inputs, whole, families.is_hybrid(profile.config))
     for condition, reason in found:
         refuse(condition, f"what cannot be packed cannot be split across ranks either: {reason.cause}", wait=True)
     if inputs.get("labels") is not None:
@@ -91,14 +100,16 @@ def admit(call: Call, batch: Batch) -> tuple[dict[str, Any], Batch]:
 
 def plan(call: Call, batch: Batch, split: Any, rows: int, tokens: int, arguments: dict[str, Any]) -> PackattnMask:
     """The whole rows' mask, from the arguments with which a model asks for that of this rank's tokens."""
+    if not isinstance(call.inputs.get("attention_mask"), SplitMask):  # That of `packattn_auto` travels in the batch.
+        split = batch.mask
     if not isinstance(split, AdmittedSplit):
         raise ValueError(f"packattn: this model builds a mask without the one it was given, {UNSPLIT}")
     if (rows, 1, tokens) != split.shape[:3]:
         raise ValueError(f"packattn: this model attends over other tokens than its inputs, {UNSPLIT}")
     shape = split.whole_shape()
     arguments = arguments | {"kv_length": shape[1]}
-    if isinstance(split.whole, TreeMask):
-        mask = tree.along(split.whole, None, *shape, arguments)
+    if split.whole.tree is not None:
+        mask = tree.along(split.whole.tree, split.whole.real, *shape, arguments)
     else:
         mask = read_mask(*shape, attention_mask=split.whole.real, **arguments).planned(split.whole)
     if mask.spans.dense is not None or mask.geometry.cross:
@@ -108,6 +119,11 @@ def plan(call: Call, batch: Batch, split: Any, rows: int, tokens: int, arguments
         ahead = mask.spans.last > mask.spans.own + 1
         refuse(ahead, f"this model's mask has blocks that see both ways, {UNSPLIT}")
     return PackattnMask(mask.spans, mask.geometry._replace(group=split.group), mask.plan)
+
+
+def paths(batch: Batch, device: torch.device) -> Plan:
+    whole = batch.mask.whole
+    return (whole_rows if whole.tree is None else tree).paths(whole, device)
 
 
 def earlier(batch: Batch, device: torch.device) -> None:

@@ -17,6 +17,7 @@ from transformers.activations import ACT2FN
 
 from packattn.compat.dynamo import mark_dynamic
 from packattn.core.placeholder import Placeholder
+from packattn.distributed import linear as split
 from packattn.linear.api import Paths, convolve, plan_paths, recur
 from packattn.plan import Plan
 
@@ -28,8 +29,15 @@ class Route(Placeholder):
 
     refusal = f"packattn: a layer has given the documents to a kernel that is not packattn's. {OWN_KERNELS}"
 
-    def __init__(self, plan: Plan) -> None:
-        self.paths, self.convolutions, self.recurrences = plan_paths(plan), 0, 0
+    def __init__(self, plan: Plan, group: Any = None) -> None:
+        """With a `group`, the plan is that of all its ranks' tokens."""
+        self.paths, self.group, self.convolutions, self.recurrences = plan_paths(plan), group, 0, 0
+
+    def convolve(self, *args: Any) -> Tensor:
+        return convolve(*args) if self.group is None else split.convolve(self.group, *args)
+
+    def recur(self, *args: Any, **kwargs: Any) -> Tensor:
+        return recur(*args, **kwargs) if self.group is None else split.recur(self.group, *args, **kwargs)
 
     def on(self, device: torch.device) -> Paths:
         """The paths, for a model that is spread over several devices too."""
@@ -66,7 +74,7 @@ def _convolve(
     """`[B, C, T]`, which the layers have transposed from `[B, T, C]`."""
     route.convolutions += 1
     fused = "silu" if activation in ("silu", "swish") else None
-    out = convolve(hidden_states.mT.to(weight.dtype), weight, route.on(weight.device), bias, fused, dilation)
+    out = route.convolve(hidden_states.mT.to(weight.dtype), weight, route.on(weight.device), bias, fused, dilation)
     return (out if fused or activation is None else ACT2FN[activation](out)).to(hidden_states.dtype).mT
 
 
@@ -86,7 +94,7 @@ def _delta_rule(
         query, key = _unit(query), _unit(key)
     wide = torch.promote_types(value.dtype, torch.float32)
     query, key, paths = query.to(value.dtype), key.to(value.dtype), route.on(value.device)
-    return recur(query, key, value, g.to(wide), paths, beta.to(wide)).to(value.dtype), None
+    return route.recur(query, key, value, g.to(wide), paths, beta.to(wide)).to(value.dtype), None
 
 
 def _unit(tensor: Tensor) -> Tensor:
@@ -113,7 +121,7 @@ def _mamba2(
     step = dt.to(wide) if dt_bias is None else dt.to(wide) + dt_bias
     step = (softplus(step) if dt_softplus else step).clamp(*dt_limit)
     value, paths = (hidden_states * step[..., None]).to(dtype), route.on(hidden_states.device)
-    out = recur(C.to(dtype), B.to(dtype), value, A * step, paths, scale=1.0).to(wide)
+    out = route.recur(C.to(dtype), B.to(dtype), value, A * step, paths, scale=1.0).to(wide)
     return out if D is None else out + D[:, None] * hidden_states
 
 

@@ -25,11 +25,11 @@ def split_batch(batch: Mapping[str, Any], group: Group = None, pad_token_id: int
     rows, tokens = _check(batch)
     length = (tokens + group.size() - 1) // group.size() * group.size()
     tree, from_zero = batch.get("attention_mask"), batch.get("position_ids") is None
-    documents: Batch | TreeMask
     if isinstance(tree, TreeMask):
         if batch.get("labels") is not None:
             raise ValueError("packattn: a tree has no labels. Compute the loss from pack.log_probs on gathered logits")
-        documents, from_zero = TreeMask(tree.cu_seqlens, tree.parents, pad(tree.positions, (0, length - tokens))), True
+        longer = TreeMask(tree.cu_seqlens, tree.parents, pad(tree.positions, (0, length - tokens)))
+        documents, from_zero = Batch((rows, length), form="tree", tree=longer), True
         whole = {**batch, "input_ids": pad(batch["input_ids"], (0, length - tokens), value=pad_token_id)}
         whole["position_ids"] = pad(batch.get("position_ids", tree.positions), (0, length - tokens))
     else:
