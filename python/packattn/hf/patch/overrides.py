@@ -59,12 +59,22 @@ def _generate(model: Any, generate: Forward, /, *args: Any, **kwargs: Any) -> An
 
 def _masks_for_generate(model: Any, create: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """`generate` builds a static cache's masks by itself. Its first pass gets the 2-D one, which can be packed."""
-    tokens, config = kwargs.get("inputs_embeds"), model.config
-    is_like_forward = create is create_masks_for_generate or config.model_type in families.SAME_MASKS
-    can_fill = is_like_forward and is_generating(model) and families.has_plain_cache(config.get_text_config())
-    if can_fill and tokens is not None and is_first_pass(model, tokens, given_cache(kwargs)):
+    tokens, cache = kwargs.get("inputs_embeds"), given_cache(kwargs)
+    is_first = is_generating(model) and tokens is not None and cache is not None and is_first_pass(model, tokens, cache)
+    if is_first and families.has_plain_cache(model.config.get_text_config()) and _has_same_masks(model, create, cache):
         return kwargs["attention_mask"]
     return create(*args, **kwargs)
+
+
+def _has_same_masks(model: Any, create: Forward, cache: Any) -> bool:
+    """Whether its forward would build the masks that `generate` does. Those are causal, and have the cache's window."""
+    if create is not create_masks_for_generate:
+        return model.config.model_type in families.SAME_MASKS
+    text = model.config.get_text_config()
+    names = dir(sys.modules.get(type(text).__module__.replace(".configuration_", ".modeling_")))
+    is_decoder = getattr(text, "is_decoder", True) or "create_bidirectional_mask" not in names
+    has_window = "create_sliding_window_causal_mask" in names or "create_chunked_causal_mask" in names
+    return "create_causal_mask" in names and is_decoder and (has_window or not any(cache.is_sliding))
 
 
 def _init_continuous_batching(model: Any, init: Forward, /, *args: Any, **kwargs: Any) -> Any:

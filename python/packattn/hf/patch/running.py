@@ -46,7 +46,9 @@ def is_decoding(model: Any, inputs: dict[str, Any]) -> bool:
         return True
     if (tokens := find_tokens(inputs)) is None:
         return not is_tower(model.config)
-    return not (inputs.get("use_cache") and is_first_pass(model, tokens, given_cache(inputs)))
+    mask = inputs.get("attention_mask")
+    is_padding = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
+    return not (is_padding and inputs.get("use_cache") and is_first_pass(model, tokens, given_cache(inputs)))
 
 
 def is_first_pass(model: Any, tokens: Tensor, cache: Any) -> bool:
