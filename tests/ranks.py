@@ -1,4 +1,4 @@
-"""Runs a test on two gloo ranks, which start once, meet through a file and talk over loopback.
+"""Runs a test on two gloo ranks, or four, which start once, meet through a file and talk over loopback.
 
 @on_two_ranks
 def test_something(dtype):  # parameters must pickle, and there are no fixtures
@@ -25,11 +25,11 @@ RANKS = 2
 PATIENCE = datetime.timedelta(minutes=5)
 
 
-def _serve(rank, store, pipe):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(LOCAL_WORLD_SIZE=str(RANKS), OMP_NUM_THREADS="1")
+def _serve(rank, ranks, store, pipe):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", PATIENCE, RANKS, rank)
+    dist.init_process_group("gloo", f"file://{store}", PATIENCE, ranks, rank)
     # Inductor's worker pool, probes and precompiled headers would take longer than these small graphs do.
     config = importlib.import_module("torch._inductor.config")
     config.compile_threads, config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = 1, False, False
@@ -45,14 +45,14 @@ def _serve(rank, store, pipe):
 
 
 class _Ranks:
-    def __init__(self):
+    def __init__(self, ranks):
         # Ranks fork from one process that has paid for the imports.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["packattn", "pytest", "torch._dynamo", "torch.distributed.fsdp"])
         self.folder, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
-        for rank in range(RANKS):
+        for rank in range(ranks):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs), daemon=True)
+            process = context.Process(target=_serve, args=(rank, ranks, f"{self.folder.name}/store", theirs), daemon=True)
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -87,12 +87,13 @@ def stop_ranks():
         _started.pop().stop()
 
 
-def on_two_ranks(test):
+def on_two_ranks(test, ranks=RANKS):
     @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
     @functools.wraps(test)
     def run(**arguments):
-        if not _started:
-            _started.append(_Ranks())
+        if not _started or len(_started[0].pipes) != ranks:
+            stop_ranks()
+            _started.append(_Ranks(ranks))
         try:
             _started[0].run(test.__module__, test.__name__, arguments)
         except BaseException:
@@ -103,8 +104,11 @@ def on_two_ranks(test):
     return run
 
 
+on_four_ranks = functools.partial(on_two_ranks, ranks=4)
+
+
 def gather(tensor, dim=0):
-    parts = [torch.empty(tensor.shape, dtype=tensor.dtype) for _ in range(RANKS)]
+    parts = [torch.empty(tensor.shape, dtype=tensor.dtype) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, tensor.detach().contiguous())
     return torch.cat(parts, dim)
 

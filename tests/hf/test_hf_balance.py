@@ -1,0 +1,201 @@
+"""`packattn.balance` gives each step the update that it would have had, and each rank the same work."""
+
+import random
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from ranks import gather, on_four_ranks, on_two_ranks
+from shrink import VOCABULARY, tiny_config
+from test_hf_refusals import refused
+from test_hf_trainers import data, tokenizer
+from tiny import assert_exact, build, random_documents
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
+
+import packattn
+
+trl = pytest.importorskip("trl")
+pytestmark = pytest.mark.xdist_group("balance")
+
+# With two rows a micro-batch and two of those a step, the last batch and the last step are short on two ranks or four.
+LENGTHS = random.Random(0).choices([3, 4, 6, 9, 14, 40], k=19)
+TEXTS, ANSWERS, OTHERS = (random_documents(LENGTHS[::step], seed) for seed, step in enumerate((1, -1, 1)))
+OPTIONS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
+OPTIONS |= {"learning_rate": 0.05, "optim": "sgd", "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
+OPTIONS |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "output_dir": tempfile.gettempdir()}
+
+
+def spelled(documents):
+    return [" " + " ".join(map(str, ids.tolist())) for ids in documents]
+
+
+def make(kind, name="llama", backend="packattn_auto", changes=None, **options):
+    config = tiny_config(name, vocab_size=VOCABULARY + 2, pad_token_id=VOCABULARY, **changes or {})
+    options = OPTIONS | ({"ddp_backend": "gloo"} if dist.is_initialized() else {}) | options
+    words = tokenizer()
+    pairs = data(prompt=spelled(TEXTS), chosen=spelled(ANSWERS), rejected=spelled(OTHERS))
+    if kind == "reward":
+        config.num_labels = 1
+        model = build(config, backend, AutoModelForSequenceClassification)
+        return trl.RewardTrainer(model, trl.RewardConfig(**options), train_dataset=pairs, processing_class=words)
+    model = build(config, backend, AutoModelForCausalLM)
+    if kind == "dpo":
+        reference, arguments = build(config, backend), trl.DPOConfig(**options)
+        return trl.DPOTrainer(model, reference, arguments, train_dataset=pairs, processing_class=words)
+    if kind == "sft":
+        texts = data(text=spelled(TEXTS))
+        return trl.SFTTrainer(model, trl.SFTConfig(**options), train_dataset=texts, processing_class=words)
+    collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+    collator = transformers.DataCollatorWithFlattening() if kind == "flattened" else collator
+    return Trainer(model, TrainingArguments(**options), collator, [{"input_ids": ids.tolist()} for ids in TEXTS])
+
+
+def weights(model):
+    parts = [each.detach() for each in model.parameters()]
+    return torch.cat([(each.full_tensor() if isinstance(each, DTensor) else each).flatten() for each in parts])
+
+
+def train(trainer, split=None, **options):
+    """The whole run's update, each step's loss and norm, and the tokens that this rank's layers saw at each call."""
+    before, seen = weights(trainer.model), []
+    layer = next(each for each in trainer.model.modules() if isinstance(each, torch.nn.Embedding))
+    layer.register_forward_hook(packattn.tokenwise(lambda _, args, output: seen.append(args[0].numel())))
+    if split:
+        packattn.balance(trainer, split)
+    trainer.train(**options)
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    steps = torch.tensor([[entry["loss"], entry["grad_norm"], entry.get("num_tokens", 0)] for entry in logs])
+    return weights(trainer.model) - before, steps, torch.tensor(seen)
+
+
+def assert_same_run(kind, split=1, **options):
+    """Returns the tokens of each rank's calls, balanced and not."""
+    actual, expected = train(make(kind, **options), split), train(make(kind, **options))
+    assert expected[0].abs().max() > 1e-3
+    assert_exact(actual[0], expected[0])
+    torch.testing.assert_close(actual[1], expected[1], rtol=1e-4, atol=1e-6)
+    return [gather(run[2][None]) for run in (actual, expected)]
+
+
+@pytest.mark.parametrize("kind", ["plain", "flattened", "sft", "dpo", "reward"])
+@on_two_ranks
+def test_the_same_update_with_less_waiting(kind):
+    balanced, drawn = assert_same_run(kind)
+    # The first steps learn what may be dropped and shared.
+    assert balanced[:, 2:].amax(0).sum() < 0.97 * drawn[:, 2:].amax(0).sum()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"},
+        {"dataloader_drop_last": True},
+        {"train_sampling_strategy": "group_by_length"},
+        {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 4},
+        {"accelerator_config": {"use_seedable_sampler": False}},
+        {"label_smoothing_factor": 0.1},
+    ],
+    ids=lambda options: str(next(iter(options.items()))),
+)
+@on_two_ranks
+def test_other_ways_to_draw_the_rows(options):
+    torch.multiprocessing.current_process().daemon = False  # So that it may have workers.
+    assert_same_run("plain", **options)
+
+
+@pytest.mark.parametrize("split", [1, 2])
+@on_two_ranks
+def test_resuming_within_the_second_epoch(split):
+    with tempfile.TemporaryDirectory() as own:
+        folder = [own]
+        dist.broadcast_object_list(folder)
+        options = {"output_dir": folder[0], "save_strategy": "steps", "save_steps": 4}
+        expected = train(make("plain", **options))[0]
+        dist.barrier()
+        resumed = make("plain", **options | {"save_strategy": "no"})
+        assert_exact(train(resumed, split, resume_from_checkpoint=f"{folder[0]}/checkpoint-4")[0], expected)
+        dist.barrier()
+
+
+@pytest.mark.parametrize("kind", ["plain", "flattened", "sft", "dpo", "reward"])
+@on_two_ranks
+def test_split_gives_the_same_update_from_half_the_tokens(kind):
+    split, drawn = assert_same_run(kind, 2)
+    assert split[:, 4:].max() <= 0.6 * drawn[:, 2:].max()
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "nemotron_h", "kimi_linear", "mistral"])
+@pytest.mark.parametrize("kind", ["flattened", "dpo"])
+@on_two_ranks
+def test_split_hybrids_and_windows(kind, name):
+    split, drawn = assert_same_run(kind, 2, name=name, num_train_epochs=1)
+    assert split[:, 4:].max() <= 0.6 * drawn[:, 2:].max()
+
+
+@pytest.mark.parametrize(("kind", "split"), [("sft", 1), ("dpo", 2)])
+@on_two_ranks
+def test_fsdp2(kind, split):
+    def sharded():
+        trainer = make(kind)
+        for module in (*trainer.model.model.layers, trainer.model):
+            torch.distributed.fsdp.fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+        trainer.is_distributed_loading_by_transformers = True
+        return trainer
+
+    actual, expected = train(sharded(), split), train(make(kind))
+    assert_exact(actual[0], expected[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "name", "split"),
+    [
+        *((kind, "llama", split) for kind in ("plain", "sft", "dpo", "reward") for split in (1, 2)),
+        *(("dpo", name, 4) for name in ("qwen3_5_text", "lfm2", "nemotron_h")),
+    ],
+)
+@on_four_ranks
+def test_four_ranks(kind, name, split):
+    assert_same_run(kind, split, name=name)
+
+
+def test_what_cannot_be_kept_the_same_or_dealt_is_refused():
+    class Own(Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    def changed(trainer, **attributes):
+        vars(trainer).update(attributes)
+        return trainer
+
+    plain, rated = make("plain"), data(prompt=spelled(TEXTS), completion=spelled(ANSWERS), label=[True] * len(TEXTS))
+    masked = build(tiny_config("bert"), "packattn_auto", transformers.AutoModelForMaskedLM)
+    kto = trl.KTOTrainer(plain.model, make("plain").model, trl.KTOConfig(**OPTIONS), rated, processing_class=tokenizer())
+    for cause, trainer in [
+        ("KTO estimates", kto),
+        ('loss_type="aot"', make("dpo", loss_type=["sigmoid", "aot"])),
+        ("a compute_loss of its own", Own(make("plain").model, plain.args, train_dataset=plain.train_dataset)),
+        ("compute_loss_func", changed(make("plain"), compute_loss_func=min)),
+        ("a mean over the tokens of one micro-batch", Trainer(masked, plain.args, train_dataset=plain.train_dataset)),
+        ("average_tokens_across_devices", make("plain", average_tokens_across_devices=False)),
+        ("cannot be a stream", changed(make("plain"), train_dataset=rated.to_iterable_dataset())),
+        ("packattn_auto", make("plain", backend="sdpa")),
+    ]:
+        with refused(cause):
+            packattn.balance(trainer)
+    with refused("divides the 1 ranks"):
+        packattn.balance(make("plain"), split=2)
+    with pytest.raises(TypeError, match="got the class Trainer"):
+        packattn.balance(Trainer)
+
+
+def test_a_routers_loss_is_warned_of():
+    with pytest.warns(UserWarning, match="router's loss"):
+        packattn.balance(make("plain", "mixtral", changes={"output_router_logits": True}))
+
+
+def test_one_process_trains_as_before():
+    assert train(make("sft", max_steps=1), 1)[0].equal(train(make("sft", max_steps=1))[0])
