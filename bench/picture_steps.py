@@ -47,7 +47,7 @@ def model(job: Job, backend: str, seed: int = 0) -> Any:
     tower = {"depth": depth, "out_hidden_size": TEXT["hidden_size"], "deepstack_visual_indexes": [*range(1, depth, 3)]}
     names = "vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"
     marks: dict[str, Any] = {name: job.vocabulary + index for index, name in enumerate(names)}
-    parts = {"text_config": TEXT | text | {"rope_parameters": rope}, "vision_config": TOWER | tower}
+    parts: dict[str, Any] = {"text_config": TEXT | text | {"rope_parameters": rope}, "vision_config": TOWER | tower}
     config = transformers.Qwen3VLConfig(**marks | parts)
     return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=backend)
 

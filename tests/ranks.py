@@ -6,6 +6,7 @@ def test_something(dtype):  # parameters must pickle, and there are no fixtures
 """
 
 import atexit
+import contextlib
 import datetime
 import functools
 import importlib
@@ -52,7 +53,9 @@ class _Ranks:
         self.folder, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
         for rank in range(ranks):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, ranks, f"{self.folder.name}/store", theirs), daemon=True)
+            process = context.Process(
+                target=_serve, args=(rank, ranks, f"{self.folder.name}/store", theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -105,6 +108,15 @@ def on_two_ranks(test, ranks=RANKS):
 
 
 on_four_ranks = functools.partial(on_two_ranks, ranks=4)
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        folder = [own]
+        dist.broadcast_object_list(folder)
+        yield folder[0]
+        dist.barrier()
 
 
 def gather(tensor, dim=0):

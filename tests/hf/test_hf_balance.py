@@ -7,15 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from ranks import gather, on_four_ranks, on_two_ranks
 from shrink import VOCABULARY, tiny_config
 from test_hf_refusals import refused
 from test_hf_trainers import data, tokenizer
 from tiny import assert_exact, build, random_documents
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
 
 import packattn
+from ranks import gather, on_four_ranks, on_two_ranks, shared_folder
 
 trl = pytest.importorskip("trl")
 pytestmark = pytest.mark.xdist_group("balance")
@@ -32,8 +33,8 @@ def spelled(documents):
     return [" " + " ".join(map(str, ids.tolist())) for ids in documents]
 
 
-def make(kind, name="llama", backend="packattn_auto", changes=None, **options):
-    config = tiny_config(name, vocab_size=VOCABULARY + 2, pad_token_id=VOCABULARY, **changes or {})
+def make(kind, name="llama", backend="packattn_auto", changes=None, layers=2, load=build, **options):
+    config = tiny_config(name, layers, vocab_size=VOCABULARY + 2, pad_token_id=VOCABULARY, **changes or {})
     options = OPTIONS | ({"ddp_backend": "gloo"} if dist.is_initialized() else {}) | options
     words = tokenizer()
     pairs = data(prompt=spelled(TEXTS), chosen=spelled(ANSWERS), rejected=spelled(OTHERS))
@@ -41,7 +42,7 @@ def make(kind, name="llama", backend="packattn_auto", changes=None, **options):
         config.num_labels = 1
         model = build(config, backend, AutoModelForSequenceClassification)
         return trl.RewardTrainer(model, trl.RewardConfig(**options), train_dataset=pairs, processing_class=words)
-    model = build(config, backend, AutoModelForCausalLM)
+    model = load(config, backend, AutoModelForCausalLM)
     if kind == "dpo":
         reference, arguments = build(config, backend), trl.DPOConfig(**options)
         return trl.DPOTrainer(model, reference, arguments, train_dataset=pairs, processing_class=words)
@@ -109,15 +110,12 @@ def test_other_ways_to_draw_the_rows(options):
 @pytest.mark.parametrize("split", [1, 2])
 @on_two_ranks
 def test_resuming_within_the_second_epoch(split):
-    with tempfile.TemporaryDirectory() as own:
-        folder = [own]
-        dist.broadcast_object_list(folder)
-        options = {"output_dir": folder[0], "save_strategy": "steps", "save_steps": 4}
+    with shared_folder() as folder:
+        options = {"output_dir": folder, "save_strategy": "steps", "save_steps": 4}
         expected = train(make("plain", **options))[0]
         dist.barrier()
         resumed = make("plain", **options | {"save_strategy": "no"})
-        assert_exact(train(resumed, split, resume_from_checkpoint=f"{folder[0]}/checkpoint-4")[0], expected)
-        dist.barrier()
+        assert_exact(train(resumed, split, resume_from_checkpoint=f"{folder}/checkpoint-4")[0], expected)
 
 
 @pytest.mark.parametrize("kind", ["plain", "flattened", "sft", "dpo", "reward"])
@@ -135,18 +133,46 @@ def test_split_hybrids_and_windows(kind, name):
     assert split[:, 4:].max() <= 0.6 * drawn[:, 2:].max()
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+@on_two_ranks
+def test_split_keeps_little_more_than_half_for_the_backward(name):
+    """In the backbone, and without the weights."""
+    kept = []
+    for split in (1, 2):
+        trainer = make("plain", name, changes={"hidden_size": 64}, layers=4, max_steps=2, gradient_accumulation_steps=1)
+        trainer.train_dataset = [{"input_ids": ids.tolist()} for ids in random_documents([60] * 8)]
+        own, storages, peaks = {each.data_ptr() for each in trainer.model.parameters()}, {}, []
+
+        def keep(tensor, storages=storages):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        def count(*_, own=own, storages=storages, peaks=peaks):
+            peaks.append(sum(size for address, size in storages.items() if address not in own))
+
+        trainer.model.register_forward_pre_hook(lambda *_, storages=storages: storages.clear())
+        trainer.model.model.register_forward_hook(count)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            train(trainer, split)
+        kept.append(peaks[-1])
+    assert 0 < kept[1] <= 0.6 * kept[0], kept
+
+
+def load_sharded(config, backend, cls):
+    with shared_folder() as folder:
+        build(config, backend, cls).save_pretrained(folder)
+        dist.barrier()
+        options = {"distributed_config": DistributedConfig(fsdp_size=2), "attn_implementation": backend}
+        return cls.from_pretrained(folder, **options)
+
+
+@pytest.mark.skipif("fsdp_size" not in vars(DistributedConfig()), reason="Trainer has no FSDP2 on a CPU")
 @pytest.mark.parametrize(("kind", "split"), [("sft", 1), ("dpo", 2)])
 @on_two_ranks
 def test_fsdp2(kind, split):
-    def sharded():
-        trainer = make(kind)
-        for module in (*trainer.model.model.layers, trainer.model):
-            torch.distributed.fsdp.fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-        trainer.is_distributed_loading_by_transformers = True
-        return trainer
-
-    actual, expected = train(sharded(), split), train(make(kind))
-    assert_exact(actual[0], expected[0])
+    sharded = make(kind, load=load_sharded)
+    assert all(isinstance(each, DTensor) for each in sharded.model.parameters())
+    assert_exact(train(sharded, split)[0], train(make(kind))[0])
 
 
 @pytest.mark.slow
@@ -173,7 +199,9 @@ def test_what_cannot_be_kept_the_same_or_dealt_is_refused():
 
     plain, rated = make("plain"), data(prompt=spelled(TEXTS), completion=spelled(ANSWERS), label=[True] * len(TEXTS))
     masked = build(tiny_config("bert"), "packattn_auto", transformers.AutoModelForMaskedLM)
-    kto = trl.KTOTrainer(plain.model, make("plain").model, trl.KTOConfig(**OPTIONS), rated, processing_class=tokenizer())
+    kto = trl.KTOTrainer(
+        plain.model, make("plain").model, trl.KTOConfig(**OPTIONS), train_dataset=rated, processing_class=tokenizer()
+    )
     for cause, trainer in [
         ("KTO estimates", kto),
         ('loss_type="aot"', make("dpo", loss_type=["sigmoid", "aot"])),

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import packattn
-from ranks import on_two_ranks, total
+from ranks import on_two_ranks, shared_folder, total
 
 # For each step, each rank's documents. They differ in number and in tokens.
 STEPS = [((11, 1, 21, 6), (30,)), ((3, 3), (9, 2, 17))]
@@ -105,15 +104,11 @@ def test_fsdp_casts_a_layers_inputs_around_the_mask():
 
 
 def load_tensor_parallel(eager):
-    with tempfile.TemporaryDirectory() as own:
-        # Only the first rank saves.
-        folder = [own]
-        dist.broadcast_object_list(folder)
-        eager.save_pretrained(folder[0])
+    with shared_folder() as folder:
+        eager.save_pretrained(folder)  # Only the first rank saves.
         dist.barrier()
         options = {"distributed_config": DistributedConfig(tp_size=2), "device_mesh": init_device_mesh("cpu", (2,))}
-        model = AutoModelForCausalLM.from_pretrained(folder[0], attn_implementation="packattn", **options)
-        dist.barrier()
+        model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="packattn", **options)
     assert isinstance(model.model.layers[0].self_attn.q_proj.weight, DTensor)
     return model
 

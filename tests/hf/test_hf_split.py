@@ -1,8 +1,6 @@
 """A model on a batch that is split along its tokens gets what eager attention gives each document alone."""
 
-import re
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -48,6 +46,9 @@ MODELS = {
     "gpt_bigcode": {},  # one key head
     "gemma3": {},  # a model within a model
     "gemma4_unified": {},  # a mask that indexes a tensor of blocks
+    "lfm2": {},  # a convolution
+    "qwen3_5_text": {},  # the gated delta rule
+    "nemotron_h": {},  # Mamba-2
 }
 
 
@@ -112,13 +113,16 @@ def test_ddp_and_fsdp_give_the_batchs_gradient_under_checkpointing(wrap):
 
 
 @on_two_ranks
-def test_the_manuals_trainer_takes_the_steps_that_trainer_takes():
-    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
-    names = {"Trainer": transformers.Trainer, "dist": dist, "packattn": packattn}
-    exec(re.search(r"^class SplitTrainer.*?\n\n\n", page, re.M | re.S)[0], names)
+def test_a_trainer_that_splits_each_batch_takes_the_steps_that_trainer_takes():
+    class SplitTrainer(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            batches, step = [None] * dist.get_world_size(), super().training_step
+            dist.all_gather_object(batches, inputs)
+            return sum(step(model, split_batch(batch), num_items_in_batch) for batch in batches)
+
     rows = [{"input_ids": document.tolist()} for document in random_documents(range(2, 18))]
     results = []
-    for cls in (transformers.Trainer, names["SplitTrainer"]):
+    for cls in (transformers.Trainer, SplitTrainer):
         model = pair("llama")[0]
         with tempfile.TemporaryDirectory() as folder:
             options = dict(per_device_train_batch_size=2, gradient_accumulation_steps=2, logging_steps=1, optim="sgd")
@@ -184,7 +188,7 @@ def test_models_that_a_split_would_make_wrong_are_refused_even_on_one_document()
     types = {"token_type_ids": torch.ones_like(batch["input_ids"])}
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     for message, model, inputs in (
-        ("cannot be split .* has convolution or recurrent layers", pair("lfm2")[0], {}),
+        ("cannot be split .* has linear_attention layers", pair("jamba")[0], {}),
         ("cannot be split .* one result a row", pair("llama", AutoModelForSequenceClassification)[0], {}),
         ("cannot be split .* rotary", pair("llama", rope_parameters=rope, max_position_embeddings=30)[0], {}),
         ("auxiliary loss", pair("mixtral")[0], {"output_router_logits": True}),

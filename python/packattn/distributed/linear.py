@@ -40,4 +40,5 @@ def recur(
     dealt += [deal.deal_queries(gate.reshape(*gate.shape[:3], -1)) for gate in gates]
     query, key, value, *received = to_heads(dealt, group)
     log_decay, *rest = (new if old.dim() == 4 else new[..., 0] for new, old in zip(received, gates, strict=True))
-    return to_tokens(api.recur(query, key, value, log_decay, paths, *rest, **options), deal, group)
+    beta = rest[0] if rest else None
+    return to_tokens(api.recur(query, key, value, log_decay, paths, beta, **options), deal, group)

@@ -89,7 +89,7 @@ class Dealer:
         return [group for group in groups if len(group) > 1]
 
     def fill(self, rows: list[int], groups: list[list[int]], count: int, size: int, common: float) -> list[Batch]:
-        """Each micro-batch in turn takes the heaviest row left, and then those that bring it nearest to its target."""
+        """Each micro-batch in turn takes the heaviest rows that leave it room for the lightest, up to its target."""
         work = self.costs.work
         batches, loads, rows = self.place_groups(rows, groups, count, size)
         rows.sort(key=work.__getitem__)
@@ -105,9 +105,9 @@ class Dealer:
                 least = load + sum(left[: free - 1]) if number % self.ranks == 0 else target
                 target = max(least, total / (count - number))
             for slots in range(free - 1, 0, -1):
-                wanted = (target - load) / slots
+                wanted = target - load - sum(left[: slots - 1])
                 place = bisect_left(left, wanted)
-                if place == len(left) or (place and wanted - left[place - 1] < left[place] - wanted):
+                if place == len(left) or (place and (slots > 1 or wanted - left[place - 1] < left[place] - wanted)):
                     place -= 1
                 batch.append(rows.pop(place))
                 load += left.pop(place)

@@ -73,11 +73,12 @@ def _dealt_loader(trainer: Any, model: Any, split: int, make: Callable[[], Any])
     from packattn.hf.balance.sampler import DealtShard
 
     loader, args = make(), trainer.args
-    shard = getattr(loader, "batch_sampler", None)
+    shard: Any = getattr(loader, "batch_sampler", None)
     if trainer.accelerator.num_processes == 1:
         return loader
     is_dispatched = bool(trainer.accelerator.dispatch_batches)
-    if type(shard) is not BatchSamplerShard or is_dispatched or args.train_sampling_strategy == "batch_rebalance":
+    is_sharded = type(shard) is BatchSamplerShard
+    if not is_sharded or is_dispatched or args.train_sampling_strategy == "batch_rebalance":
         raise ValueError(
             "packattn: balance deals the rows of accelerate's own sampler. Leave out dispatch_batches, "
             'train_sampling_strategy="batch_rebalance" and any data loader that accelerate has not prepared'
