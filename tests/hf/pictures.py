@@ -77,7 +77,7 @@ def tower_inputs(tower, order=ORDER):
 
     if grid := next((name for name in names if name.endswith("grid_thw")), None):
         more = {"merge_sizes": 1 + (grids[:, 1] == 4)} if "merge_sizes" in names else {}
-        for shape in ((patch.numel(),), patch, (3 * size * size,), (4 * patch.numel(),)):
+        for shape in ((patch.numel(),), patch, (3 * size * size,), (3, size, size), (4 * patch.numel(),)):
             flat = torch.cat(pixels(lambda count, shape=shape: (count, *shape)))
             yield from ({names[0]: each, grid: grids, **more} for each in (flat, flat[None]))
     elif "target_sizes" in names:

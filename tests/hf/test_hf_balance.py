@@ -77,7 +77,9 @@ def assert_same_run(kind, split=1, **options):
     actual, expected = train(make(kind, **options), split), train(make(kind, **options))
     assert expected[0].abs().max() > 1e-3
     assert_exact(actual[0], expected[0])
-    torch.testing.assert_close(actual[1], expected[1], rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(actual[1][:, :2], expected[1][:, :2], rtol=1e-4, atol=1e-6)
+    # In an epoch's last step, TRL counts the tokens of only some ranks.
+    assert actual[1][0, 2] == expected[1][0, 2]
     return [gather(run[2][None]) for run in (actual, expected)]
 
 
@@ -139,7 +141,14 @@ def test_split_keeps_little_more_than_half_for_the_backward(name):
     """In the backbone, and without the weights."""
     kept = []
     for split in (1, 2):
-        trainer = make("plain", name, changes={"hidden_size": 64}, layers=4, max_steps=2, gradient_accumulation_steps=1)
+        trainer = make(
+            "plain",
+            name,
+            changes={"hidden_size": 64, "intermediate_size": 192},
+            layers=4,
+            max_steps=2,
+            gradient_accumulation_steps=1,
+        )
         trainer.train_dataset = [{"input_ids": ids.tolist()} for ids in random_documents([60] * 8)]
         own, storages, peaks = {each.data_ptr() for each in trainer.model.parameters()}, {}, []
 
@@ -155,7 +164,7 @@ def test_split_keeps_little_more_than_half_for_the_backward(name):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             train(trainer, split)
         kept.append(peaks[-1])
-    assert 0 < kept[1] <= 0.6 * kept[0], kept
+    assert 0 < kept[1] <= 0.6 * kept[0]
 
 
 def load_sharded(config, backend, cls):
@@ -166,7 +175,7 @@ def load_sharded(config, backend, cls):
         return cls.from_pretrained(folder, **options)
 
 
-@pytest.mark.skipif("fsdp_size" not in vars(DistributedConfig()), reason="Trainer has no FSDP2 on a CPU")
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="Its Trainer has no FSDP2 on a CPU")
 @pytest.mark.parametrize(("kind", "split"), [("sft", 1), ("dpo", 2)])
 @on_two_ranks
 def test_fsdp2(kind, split):

@@ -1,5 +1,6 @@
 """Each distinct picture is encoded once, in one attention call a layer, and the text around it is shared."""
 
+import inspect
 import warnings
 
 import pytest
@@ -40,7 +41,8 @@ def test_every_listed_tower(name):
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip("This release of transformers lacks it")
     # Two of the pictures differ only in their sizes, and one is a video. Some towers take neither.
-    assert sweep_pictures.check_tower(name) in (KINDS, KINDS + 1)
+    is_mixing = name == "minimax_m3_vl_vision" and transformers.__version__.startswith("5.17.")
+    assert sweep_pictures.check_tower(name) in ((0,) if is_mixing else (KINDS, KINDS + 1))
 
 
 @pytest.mark.parametrize("name", NAMED)
@@ -93,11 +95,64 @@ def test_one_changed_pixel_makes_another_picture():
     assert assert_same_step(models, batch).pictures_computed == 2
 
 
-def test_a_projector_of_zeros_still_gets_each_pictures_gradient():
-    models = pair("gemma3")
+@pytest.mark.parametrize(
+    ("name", "weight"), [("gemma3", "mm_input_projection_weight"), ("llava_next", "linear_2.weight")]
+)
+def test_a_projector_of_zeros_still_gets_each_pictures_gradient(name, weight):
+    models = pair(name)
     for model in models:
-        torch.nn.init.zeros_(model.model.multi_modal_projector.mm_input_projection_weight)
+        torch.nn.init.zeros_(model.model.multi_modal_projector.get_parameter(weight))
     assert "equal embeddings" in str(assert_same_step(models, labelled(picture_batch(models[1]))))
+
+
+def test_a_new_channel_with_zero_weights_gets_each_pictures_gradient():
+    models = pair("llava")
+    batch = labelled(picture_batch(models[1]))
+    batch["pixel_values"][:, 2].normal_()
+    for model in models:
+        next(each for each in model.modules() if isinstance(each, torch.nn.Conv2d)).weight.data[:, 2] = 0
+    assert "equal embeddings" in str(assert_same_step(models, batch))
+
+
+def test_the_gradient_at_each_copy_of_a_picture_is_right_or_an_error():
+    models = pair("gemma3")
+    batch, added, returned = labelled(picture_batch(models[1], order=(0, 0, 0))), [], []
+
+    def features(output):
+        return output["image_outputs"].pooler_output if "image_outputs" in output else output["image_hidden_states"]
+
+    for model in models:
+        delta = torch.zeros(3, 16, 32, requires_grad=True)
+        with model.model.multi_modal_projector.register_forward_hook(lambda _, args, out, delta=delta: out + delta):
+            added.append(torch.autograd.grad(model(**batch).loss, delta)[0])
+        output = model(**batch, output_hidden_states=True)
+        returned.append(torch.autograd.grad(output.loss, features(output))[0])
+    assert_exact(*added)
+    assert_exact(*returned)
+    output = models[0](**batch)
+    with pytest.raises(RuntimeError, match="not have been used in the graph"):
+        torch.autograd.grad(output.loss, features(output))
+
+
+def test_features_that_are_passed_in_get_their_own_gradients():
+    models, results = pair("gemma3"), []
+    if "mm_encoder_outputs" not in inspect.signature(models[1].forward).parameters:
+        pytest.skip("This release of transformers takes none")
+    batch = labelled(picture_batch(models[1], order=(0, 0, 0)))
+    with torch.no_grad():
+        features = models[1].model.get_image_features(batch.pop("pixel_values"), return_dict=True)
+    leaf = features.pooler_output.requires_grad_()
+    for model in models:
+        results.append(torch.autograd.grad(model(**batch, mm_encoder_outputs={"image": features}).loss, leaf)[0])
+    assert_exact(*results)
+
+
+@pytest.mark.parametrize("form", ["tolist", "numpy"])
+def test_sizes_that_are_no_tensor(form):
+    models = pair("mistral3")
+    batch = picture_batch(models[1])
+    inputs = batch["pixel_values"], getattr(batch["image_sizes"], form)()
+    assert_exact(*(find_tower(model)(*inputs).last_hidden_state for model in models))
 
 
 def test_pixels_that_need_gradients_are_not_merged():

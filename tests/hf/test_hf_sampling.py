@@ -5,10 +5,11 @@ import sys
 
 import pytest
 import torch
+from shrink import tiny_config
 from sweep_auto import compare, held
 from test_hf_auto import Shift, computed, pair
-from tiny import assert_exact, count_tree, gradients, padded, random_documents, with_holes
-from transformers import Cache, DynamicCache, StaticCache
+from tiny import assert_exact, build, count_tree, gradients, padded, random_documents, with_holes
+from transformers import Cache, DynamicCache, Gemma4AssistantConfig, StaticCache
 
 import packattn
 from packattn.hf.batch import spare_room
@@ -63,7 +64,9 @@ def test_each_prefix_is_computed_once(name, way):
     ],
 )
 def test_equal_prompts_are_computed_once_by_the_models_own_code(name, changes, way):
-    assert assert_same(pair(name, **changes), COPIES, **WAYS[way]) == 3 * COPIES["input_ids"].shape[1]
+    # On transformers 5.17 Gemma 4 keeps all its queries, and packs as any model does.
+    expected = 3 * COPIES["input_ids"].shape[1], *([DISTINCT] if name == "gemma4_text" else [])
+    assert assert_same(pair(name, **changes), COPIES, **WAYS[way]) in expected
 
 
 @pytest.mark.parametrize(
@@ -149,31 +152,64 @@ def test_gradients_flow_through_a_cache_that_was_asked_for(name):
     assert_exact(*map(gradient, pair(name)))
 
 
-def test_the_cache_is_left_plain_even_by_an_error():
-    model, cache = pair("llama")[0], DynamicCache()
-    name = cache_of(model(TRUNK[None, :1], use_cache=True))[0]
+def test_a_cache_grows_in_place_and_is_left_plain_even_by_an_error():
+    model, caches, sizes = pair("llama", layers=1)[0], [], set()
+    model.register_forward_hook(lambda _, args, output: caches.append(cache_of(output)[1]))
 
     def stop(ids, scores):
-        if ids.shape[1] > COPIES["input_ids"].shape[1] + 2:
+        sizes.add(caches[0].layers[0].keys.untyped_storage().nbytes())
+        if len(caches) == 12:
             raise KeyboardInterrupt
         return scores
 
     with pytest.raises(KeyboardInterrupt):
-        model.generate(**COPIES, **{name: cache}, logits_processor=[stop], min_new_tokens=9, max_new_tokens=9)
-    for layer in copy.deepcopy(cache).layers:
-        assert "update" not in vars(layer) and layer.keys.untyped_storage().nbytes() == 4 * layer.keys.numel()
+        model.generate(**COPIES, logits_processor=[stop], min_new_tokens=20, max_new_tokens=20)
+    (layer,) = copy.deepcopy(caches[0]).layers
+    assert len(sizes) == 2
+    assert "update" not in vars(layer) and layer.keys.untyped_storage().nbytes() == 4 * layer.keys.numel()
 
 
-def test_decoding_copies_the_cache_once_in_many_steps():
-    model, places = pair("llama", layers=1)[0], set()
-    name, cache = cache_of(model(TRUNK[None, :1], use_cache=True))[0], DynamicCache()
+def test_a_cache_that_the_script_holds_is_plain_throughout():
+    model, cache = pair("llama")[0], DynamicCache()
+    name = cache_of(model(TRUNK[None, :1], use_cache=True))[0]
 
     def look(ids, scores):
-        places.add(cache.layers[0].keys.untyped_storage().nbytes())
+        assert all("update" not in vars(layer) and layer.keys.is_contiguous() for layer in cache.layers)
         return scores
 
-    model.generate(**COPIES, **{name: cache}, logits_processor=[look], min_new_tokens=12, max_new_tokens=12)
-    assert len(places) == 2
+    model.generate(**COPIES, **{name: cache}, logits_processor=[look], min_new_tokens=3, max_new_tokens=3)
+    assert cache.get_seq_length() == COPIES["input_ids"].shape[1] + 2
+
+
+@pytest.mark.parametrize("where", ["cache", "layer", "class"])
+def test_a_replaced_update_reaches_the_first_pass(where, monkeypatch):
+    def rounding(update):
+        return lambda *args, **kwargs: tuple(each.round() for each in update(*args, **kwargs))
+
+    models, results = pair("llama"), []
+    name = cache_of(models[1](TRUNK[None, :1], use_cache=True))[0]
+    for model in models:
+        cache = DynamicCache(config=model.config)
+        part = {"cache": cache, "layer": cache.layers[0], "class": type(cache.layers[0])}[where]
+        monkeypatch.setattr(part, "update", rounding(part.update))
+        results.append([*generated(model, COPIES, **{name: cache}), model(**COPIES, use_cache=True).logits])
+    compare("Generation", *results)
+
+
+def test_gemma4_with_its_drafter():
+    text = tiny_config(
+        "gemma4_text", hidden_size_per_layer_input=0, vocab_size_per_layer_input=0, num_kv_shared_layers=2
+    )
+    sizes = {"backbone_hidden_size": 32, "num_centroids": 8, "centroid_intermediate_top_k": 2}
+    config, results = Gemma4AssistantConfig(text_config=text, **sizes), []
+    prompt = {name: value[:1] for name, value in COPIES.items()}
+    for model, backend in zip(pair("gemma4_text", layers=4), ("packattn_auto", "sdpa"), strict=True):
+        drafter = build(config, backend)
+        drafter.generation_config.num_assistant_tokens = 3
+        torch.manual_seed(0)
+        tokens = model.generate(**prompt, assistant_model=drafter, do_sample=True, max_new_tokens=6)
+        results.append([tokens, *model(**COPIES, return_shared_kv_states=True).shared_kv_states["full_attention"]])
+    compare("Generation", *results)
 
 
 @pytest.mark.parametrize("way", ["greedy", "static"])

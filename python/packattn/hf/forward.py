@@ -194,6 +194,8 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
     batch = call.notes.batch or call.batch
     if step.pictures is not None:
         record_pictures(call.model, len(step.pictures.ranks), step.pictures.distinct())
+        if outer is not None:
+            outer.notes.alike += equal_pictures.look_alike(output, step.pictures)
         output = equal_pictures.widen(output, step.pictures, call.profile.config.model_type)
     if batch is None:
         return _as_asked(step, output)
@@ -210,9 +212,13 @@ def _restore(step: Step, output: Any, in_compiled: bool) -> Any:
         if (group := call.model.packattn_state.group) is not None:
             output = split_row.gather(output, len(packing.placement.sources), group)
         output = unpack.restore(call.model, output, packing, given)
+        if call.within is not None and packing.placement.tree is not None:
+            call.within.notes.shares_embeddings = True
+    if call.notes.shares_embeddings:
+        output = equal_pictures.set_apart(output)
     if packing is not None and packing.rows is not None:
         output = equal_rows.widen(output, packing.rows)
-    if packing is not None and is_generating(call.model):
+    if packing is not None and thread.growing is not None and is_generating(call.model):
         thread.growing += make_room(given)
     if is_rows and call.runs_layers() and run.inputs.get("use_cache") is False and call.fills_cache_by_default():
         is_sharded = packing is not None and packing.layers.is_sharded

@@ -1,16 +1,18 @@
 """The reasons for a call to stay on the default backend, and for its prefixes not to be shared."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from packattn.compat.torch import is_abstract, is_exported_or_transformed
-from packattn.hf.auto.inputs import OF_EACH_TOKEN, OF_PICTURES
+from packattn.hf.auto.inputs import OF_EACH_TOKEN
 from packattn.hf.batch.caches import is_empty
 from packattn.hf.batch.call import Call
 from packattn.hf.batch.inputs import is_marked, own_keywords
-from packattn.hf.batch.marks import BOUNDARIES, PASSING_THROUGH, Batch, given_cache
+from packattn.hf.batch.marks import BOUNDARIES, CACHES, PASSING_THROUGH, Batch, given_cache
 from packattn.hf.models import families, pictures, towers
-from packattn.hf.models.layers import Layers
+from packattn.hf.models.layers import Layers, has_unknown_hooks
 from packattn.hf.reason import UNPACK, Reason, holds, refuse
 
 CACHE = Reason("it has a cache that holds tokens, or that packattn cannot fill")
@@ -28,6 +30,8 @@ def why_default(call: Call, batch: Batch, tokens: Tensor, in_compiled: bool) -> 
         return CACHE
     if inputs.get("output_attentions"):
         return Reason("it asks for attention weights")
+    if inputs.get("return_shared_kv_states") or inputs.get("shared_kv_states") is not None:
+        return Reason("it shares its keys with a drafter")
     if isinstance(batch.mask, Tensor) and batch.mask.shape[1:] != batch.shape[1:]:
         return Reason(f"its mask is {batch.mask.dim()}-D" if batch.mask.dim() != 2 else "its mask is not of its tokens")
     if batch.is_dense():
@@ -117,11 +121,21 @@ def why_rows_differ(call: Call, layers: Layers, is_quiet: bool) -> str | None:
         return f"each row needs its own dropout or noise, in {layers.noise}"
     if not is_quiet:
         return "a layer or hook of the user's may draw noise"
-    inputs = call.outermost().given
-    given = [*inputs.values(), *(inputs.get(OF_PICTURES) or ())]
-    if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in given):
+    if not torch.is_grad_enabled():
+        return None
+    if _needs_gradient({name: value for name, value in call.outermost().given.items() if name not in CACHES}):
         return "each row of its inputs needs its own gradient"
+    if call.within is not None and _needs_gradient(call.given.get("inputs_embeds")):
+        parts = [part for part in call.within.model.children() if part is not call.model]
+        if has_unknown_hooks(parts):
+            return "a hook of the user's may take each picture's own gradient"
     return None
+
+
+def _needs_gradient(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_needs_gradient, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def why_no_tree(call: Call, causal: bool) -> str | None:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 from packattn.compat.torch import is_abstract, is_exported_or_transformed
@@ -48,6 +49,10 @@ def narrow(call: Call, outer: Call | None) -> tuple[dict[str, Any], EqualPicture
         return None
     if any(key not in sizes and (key not in PASSING_THROUGH or key in MARKS) for key in tensors):
         return None
+    # Sizes may come as lists. And on transformers 5.17, MiniMax-M3's pictures attend to each other.
+    has_lists = any(isinstance(given.get(key), list | tuple | ndarray) for key in call.signature.declared)
+    if has_lists or (grid is not None and not towers.takes_offsets(call.profile.config)):
+        return None
     dim = 0 if grid is None else towers.GRIDS[grid] or int(len(pixels) == 1)
     columns: dict[Any, Tensor] = {None: torch.ones(count) if grid is None else sizes[grid].prod(1)}
     columns |= towers.shares(call.profile.config, given)
@@ -92,6 +97,32 @@ def _may_share(call: Call, outer: Call | None, pixels: Tensor) -> bool:
 
 def _divide(tensor: Tensor, dim: int, shares: list[int]) -> tuple[Tensor, ...]:
     return tensor.split([tensor.shape[dim] * share // sum(shares) for share in shares], dim)
+
+
+def look_alike(output: Any, pictures: EqualPictures) -> list[Tensor]:
+    """If the tower learns: whether two distinct pictures have one result, as under a new channel with zero weights."""
+    hidden = output.get("last_hidden_state")
+    if not isinstance(hidden, Tensor) or not hidden.requires_grad:
+        return []
+    prints = fingerprints([hidden.flatten(0, -2)[None]])[0]
+    parts = _divide(prints, 0, pictures.shares.get("last_hidden_state", pictures.shares[None]))
+    return [(torch.stack([part.sum() for part in parts]).sort().values.diff() == 0).any()]
+
+
+def set_apart(output: Any) -> Any:
+    """The first copy of a shared picture gets the gradient of all. So a script that asks for that must get an error."""
+
+    def apart(value: Any) -> Any:
+        if isinstance(value, dict):
+            return type(value)(**{name: apart(each) for name, each in value.items()})
+        if isinstance(value, tuple | list):
+            return type(value)(map(apart, value))
+        return value.view_as(value) if isinstance(value, Tensor) and value.requires_grad else value
+
+    for name in list(output) if isinstance(output, dict) else ():
+        if name.startswith(("image_", "video_", "audio_")):
+            output[name] = apart(output[name])
+    return output
 
 
 def widen(output: Any, pictures: EqualPictures, model_type: str) -> Any:

@@ -41,7 +41,8 @@ def find(call: Call, causal: bool) -> Head | None:
     layers = walk(outermost, parts, hooks=[hook for model in inner for hook in output_hooks(model)])
     if layers.obstacle:
         return None
-    reads = (tokens.read_by_head(each, batch, causal) for each in chain[1:] if batch.real is not None)
+    # From the outside, since a model between the two may be handed labels that it has no loss for.
+    reads = (tokens.read_by_head(each, batch, causal) for each in chain[:0:-1] if batch.real is not None)
     read = next((each.to(batch.real.device) for each in reads if each is not None), None)  # type: ignore[union-attr]
     learns = any(each.requires_grad for part in parts for each in part.parameters())
     return Head(read, bool(layers.noise or layers.vouched), learns)

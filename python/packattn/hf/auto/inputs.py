@@ -60,7 +60,7 @@ def take(tensor: Tensor, sources: Tensor) -> Tensor:
 
 
 def pictures_look_alike(call: Call) -> Tensor | None:
-    """Whether a tower that learns may give all its pictures one embedding, as it does while its projector is zero.
+    """Whether a tower that learns may give two pictures one embedding, as it does while its projector is zero.
 
     Equal tokens may then come from different pictures, each of which needs its own gradient.
     """
@@ -73,9 +73,11 @@ def pictures_look_alike(call: Call) -> Tensor | None:
     ids = next((each.given["input_ids"] for each in outer if each.given.get("input_ids") is not None), None)
     if ids is None:
         return torch.ones((), dtype=torch.bool)
-    differs = (embeddings[:, 1:] != embeddings[:, :-1]).any(2).to(ids.device)
-    within = [ids == mark for mark in placeholders]
-    return torch.stack([each.any() & ~(each[:, 1:] & each[:, :-1] & differs).any() for each in within]).any()
+    repeats = (embeddings[:, 1:] == embeddings[:, :-1]).all(2).to(ids.device)
+    # Some put a token of their own after each line of a picture, so not all of it need repeat.
+    pairs = [(ids[:, 1:] == mark) & (ids[:, :-1] == mark) for mark in placeholders]
+    flags = [(each & repeats).sum() * 4 > each.sum() for each in pairs]
+    return torch.stack([*flags, *(flag.to(ids.device) for each in outer for flag in each.notes.alike)]).any()
 
 
 def fingerprints(inputs: list[Tensor]) -> Tensor:

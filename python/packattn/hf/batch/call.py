@@ -24,6 +24,10 @@ class Notes:
         """Whether a model within has recorded its savings."""
         self.batch: Batch | None = None
         """The batch with the marks that a forward of the user's has made by itself, if it has."""
+        self.alike: list[Tensor] = []
+        """For each tower within that learns: whether it gave two distinct pictures the same result."""
+        self.shares_embeddings = False
+        """Whether a backbone within has merged tokens whose embeddings this model made."""
         self.hooks: list[RemovableHandle] = []
         """They are removed when the call ends."""
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
+from packattn.hf.batch.caches import has_own_update
+
 SPARE_TOKENS = 16
 
 
@@ -50,7 +52,7 @@ def _fits(old: Tensor | None, new: Tensor) -> bool:
 def make_room(cache: Any) -> list[Growing]:
     """Returns what `give_back` takes."""
     layers = cache.layers if type(cache) is DynamicCache and not cache.offloading else ()
-    growing = [Growing(layer) for layer in layers if type(layer) is DynamicLayer and "update" not in vars(layer)]
+    growing = [Growing(layer) for layer in layers if type(layer) is DynamicLayer and has_own_update(layer)]
     for each in growing:
         each.layer.update = each
     return growing

@@ -59,6 +59,12 @@ def walk(model: Any, modules: Iterable[Any], also: tuple[type, ...] = (), hooks:
     return Layers(found.obstacle, noise, *sets, found.neftune, found.is_sharded or _is_sharded(type(model)))
 
 
+def has_unknown_hooks(modules: Iterable[Any]) -> bool:
+    """On these modules or beneath them, vouched for or not."""
+    hooks = (hook for module in modules for each in module.modules() for hook in module_hooks(vars(each)))
+    return any(strangers(hook, allow_list.HOOKS) for hook in hooks)
+
+
 @functools.cache
 def _model_homes(cls: Any) -> tuple[str, ...]:
     """The modelling modules of a model, and those from which they import a layer, in the allow-list's form."""

@@ -59,6 +59,10 @@ def _attends_at_once(config: Any) -> bool:
     return torch.compiler.is_compiling() or has_fused_sdpa()
 
 
+def takes_offsets(config: Any) -> bool:
+    return type(config) in _have_sdpa
+
+
 def has_fused_sdpa() -> bool:
     """A script turns those kernels off to take second derivatives, which packattn's have none of either."""
     return torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled()

@@ -49,32 +49,36 @@ def _generate(model: Any, generate: Forward, /, *args: Any, **kwargs: Any) -> An
         record(model, 0, 0, unpacked=CACHE)
     before = thread.call, thread.generating, thread.growing
     try:
-        thread.call, thread.growing = None, []
+        # Code of the user's that holds the cache could tell that it has spare room.
+        is_private = given_cache(kwargs) is None and kwargs.get("custom_generate") is None
+        thread.call, thread.growing = None, [] if is_private else None
         thread.generating = tuple(each for each in model.modules() if isinstance(each, PreTrainedModel))
         return generate(*args, **kwargs)
     finally:
         growing, (thread.call, thread.generating, thread.growing) = thread.growing, before
-        give_back(growing)
+        give_back(growing or [])
 
 
 def _masks_for_generate(model: Any, create: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """`generate` builds a static cache's masks by itself. Its first pass gets the 2-D one, which can be packed."""
     tokens, cache = kwargs.get("inputs_embeds"), given_cache(kwargs)
     is_first = is_generating(model) and tokens is not None and cache is not None and is_first_pass(model, tokens, cache)
-    if is_first and families.has_plain_cache(model.config.get_text_config()) and _has_same_masks(model, create, cache):
+    if is_first and families.has_plain_cache(model.config.get_text_config()) and _has_same_masks(model, create, kwargs):
         return kwargs["attention_mask"]
     return create(*args, **kwargs)
 
 
-def _has_same_masks(model: Any, create: Forward, cache: Any) -> bool:
+def _has_same_masks(model: Any, create: Forward, kwargs: dict[str, Any]) -> bool:
     """Whether its forward would build the masks that `generate` does. Those are causal, and have the cache's window."""
     if create is not create_masks_for_generate:
-        return model.config.model_type in families.SAME_MASKS
+        # On transformers 5.17, Gemma 4's token types reach its forward and not these masks.
+        has_types = any(kwargs.get(name) is not None for name in ("token_type_ids", "mm_token_type_ids"))
+        return has_types and model.config.model_type in families.SAME_MASKS
     text = model.config.get_text_config()
     names = dir(sys.modules.get(type(text).__module__.replace(".configuration_", ".modeling_")))
     is_decoder = getattr(text, "is_decoder", True) or "create_bidirectional_mask" not in names
     has_window = "create_sliding_window_causal_mask" in names or "create_chunked_causal_mask" in names
-    return "create_causal_mask" in names and is_decoder and (has_window or not any(cache.is_sliding))
+    return "create_causal_mask" in names and is_decoder and (has_window or not any(given_cache(kwargs).is_sliding))
 
 
 def _init_continuous_batching(model: Any, init: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,8 +25,8 @@ class _Thread(threading.local):
         self.call: Call | None = None
         self.generating: tuple[Any, ...] = ()
         """The models that `generate` is running, having checked its prompts."""
-        self.growing: list[Growing] = []
-        """The layers of their caches that have spare room until it ends."""
+        self.growing: list[Growing] | None = None
+        """The layers of their caches that have spare room until it ends, if they may."""
 
 
 thread = _Thread()
