@@ -15,6 +15,8 @@ import packattn
 
 TYPES = sorted(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 NO_VIDEOS = ("glm4v_vision", "glm4v_moe_vision", "glm_image_vision", "hunyuan_vl_vision")
+if transformers.__version__.startswith("5.17."):  # There it cannot take a video beside pictures.
+    NO_VIDEOS += ("kimi_k25_vision",)
 MOST_PARAMETERS = 50_000_000
 
 

@@ -58,7 +58,7 @@ def test_each_prefix_is_computed_once(name, way):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        *((name, {}) for name in ("qwen3_next", "lfm2", "nemotron_h", "mamba2", "deepseek_v32")),
+        *((name, {}) for name in ("qwen3_next", "lfm2", "nemotron_h", "mamba2", "deepseek_v32", "qwen4_exp_text")),
         ("gpt_oss", {}),  # Eager attention gives left padding the mean of its row.
         ("gemma4_text", {"layers": 4, "num_kv_shared_layers": 2}),
     ],

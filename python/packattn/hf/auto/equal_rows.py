@@ -55,6 +55,8 @@ def widen(output: Any, rows: EqualRows) -> Any:
     def copy(value: Any) -> Any:
         if isinstance(value, Cache):
             value.reorder_cache(rows.ranks)  # type: ignore[arg-type]
+            if hasattr(value, "position_ids"):  # Qwen4-Exp keeps these on its cache, where that does not look.
+                value.position_ids = value.position_ids.index_select(-2, rows.ranks.to(value.position_ids.device))
         if isinstance(value, tuple | list):
             return type(value)(map(copy, value))
         if not isinstance(value, Tensor):

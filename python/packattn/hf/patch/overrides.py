@@ -72,8 +72,8 @@ def _has_same_masks(model: Any, create: Forward, kwargs: dict[str, Any]) -> bool
     """Whether its forward would build the masks that `generate` does. Those are causal, and have the cache's window."""
     if create is not create_masks_for_generate:
         # On transformers 5.17, Gemma 4's token types reach its forward and not these masks.
-        has_types = any(kwargs.get(name) is not None for name in ("token_type_ids", "mm_token_type_ids"))
-        return has_types and model.config.model_type in families.SAME_MASKS
+        lacks_types = model.config.model_type == "gemma4" and kwargs.get("mm_token_type_ids") is None
+        return model.config.model_type in families.SAME_MASKS and not lacks_types
     text = model.config.get_text_config()
     names = dir(sys.modules.get(type(text).__module__.replace(".configuration_", ".modeling_")))
     is_decoder = getattr(text, "is_decoder", True) or "create_bidirectional_mask" not in names
