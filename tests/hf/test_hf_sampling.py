@@ -229,27 +229,33 @@ def test_gemma4_keeps_a_few_logits_of_a_padded_batch():
 
 
 def test_lm_eval_scores_the_choices_of_a_question_together(monkeypatch):
-    """With a stand-in that sorts and batches as the harness does, which the test extra lacks."""
+    """With a stand-in that cuts, pads and reads a batch as the harness does, which the test extra lacks."""
 
     class HFLM:
-        batch_size, rank, logits_cache, batches = 4, 0, True, ()
-        tok_encode = staticmethod(str.split)
+        backend, batch_size, max_length, rank, logits_cache, batches = "causal", 4, 13, 0, True, ()
 
-        def loglikelihood(self, requests, disable_tqdm=False):
-            self.batches += ([request.args for request in requests],)
-            return ["".join(request.args) for request in requests]
+        def __init__(self, model):
+            self.model = model
+
+        def _loglikelihood_tokens(self, requests, disable_tqdm=False):
+            rows = [torch.tensor((context + choice)[-self.max_length - 1 : -1]) for _, context, choice in requests]
+            ids = padded(rows)["input_ids"]
+            logits = self.model(ids).logits
+            self.batches += (([name for name, *_ in requests], logits.shape[1]),)
+            ends = [len(row) + logits.shape[1] - ids.shape[1] for row in rows]
+            return [logits[row, end - len(requests[row][2]) : end] for row, end in enumerate(ends)]
 
     monkeypatch.setitem(sys.modules, "lm_eval.models.huggingface", type("module", (), {"HFLM": HFLM}))
-    pairs = [(question, f" {choice}") for choice in ("a b", "c d") for question in ("q", "q q q", "q q")]
-    pairs += [("z", f" {letter}") for letter in "abcd"]
-    harness = HFLM()
+    questions = {"short": ENDS[1].tolist(), "cut": ENDS[2].tolist(), "long": TRUNK[:10].tolist()}
+    requests = [(name, question, choice) for choice in ([5, 6, 7], [8, 9]) for name, question in questions.items()]
+    requests += [("letters", ENDS[0].tolist(), [letter]) for letter in range(3, 7)]
+    harness, plain = map(HFLM, pair("llama"))
     for _ in range(2):
         packattn.group_by_prompt(harness)
-    assert harness.loglikelihood([type("request", (), {"args": each}) for each in pairs]) == [*map("".join, pairs)]
-    assert [[context for context, _ in batch] for batch in harness.batches] == [
-        ["q q q"] * 2 + ["q q"] * 2,
-        ["q"] * 2 + ["z"] * 4,
-    ]
+    with torch.no_grad():
+        assert_exact(*(torch.cat(each._loglikelihood_tokens(requests)) for each in (harness, plain)))
+    assert harness.batches == ((["cut"] * 2 + ["long"] * 2, 4), (["short"] * 2 + ["letters"] * 4, 6))
+    assert packattn.savings(harness.model).tokens_given > computed(harness.model)
     harness.batch_size = "auto"
     with pytest.raises(ValueError, match="needs a number as batch_size"):
         packattn.group_by_prompt(harness)

@@ -1,4 +1,4 @@
-"""Every private name of torch, transformers and TRL that packattn uses. Triton's are in `triton_kernels/compat`."""
+"""Every private name of another library that packattn uses. Triton's are in `triton_kernels/compat`."""
 
 import pkgutil
 import warnings
