@@ -229,6 +229,69 @@ def test_what_cannot_be_kept_the_same_or_dealt_is_refused():
         packattn.balance(Trainer)
 
 
+def test_a_loss_of_the_users_own_is_refused():
+    class Wrapper(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+    class Subclass(transformers.LlamaForCausalLM):
+        def forward(self, **inputs):
+            return super().forward(**inputs)
+
+    plain, patched = make("plain"), make("plain").model
+    plain.model.loss_function = lambda logits, **_: logits.mean()
+    patched.forward = lambda forward=patched.forward, **inputs: forward(**inputs)
+    subclass = Subclass._from_config(tiny_config("llama"), attn_implementation="packattn_auto")
+    for model in (plain.model, patched, subclass, Wrapper(make("plain").model)):
+        with refused("of your own"):
+            packattn.balance(Trainer(model, plain.args, train_dataset=plain.train_dataset))
+    with refused("does not know its loss"):
+        packattn.balance(make("plain", "xlm"))
+
+
+def loader_of(model, collator, rows, **options):
+    trainer = Trainer(model, TrainingArguments(**OPTIONS | options), collator, rows)
+    packattn.balance(trainer)
+    return trainer.get_train_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("side", "label", "names", "cause"),
+    [
+        ("left", -100, ("attention_mask", "labels"), "pads on the left"),
+        ("left", -100, ("labels",), "pads on the left"),
+        ("right", 0, ("attention_mask", "labels"), "labels to the padding"),
+        ("right", -100, (), "without a 2-D attention_mask"),
+    ],
+)
+def test_padding_that_counts_is_refused_unless_it_is_fixed(side, label, names, cause):
+    def collate(rows, **options):
+        batch = tokenizer().pad(rows, padding_side=side, return_tensors="pt", **options)
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, label)
+        return {name: batch[name] for name in ("input_ids", *names)}
+
+    plain = make("plain")
+    with refused(cause):
+        loader_of(plain.model, collate, plain.train_dataset)
+    assert loader_of(plain.model, collate, plain.train_dataset, per_device_train_batch_size=1)
+    assert loader_of(plain.model, lambda rows: collate(rows, padding="max_length", max_length=40), plain.train_dataset)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_classifier_needs_every_label(as_list):
+    model = build(tiny_config("bert"), "packattn_auto", transformers.AutoModelForMultipleChoice)
+    choices = [[one.tolist(), other.tolist()] for one, other in zip(TEXTS, ANSWERS, strict=True)]
+
+    def load(last):
+        rows = data(input_ids=choices, label=[0] * (len(choices) - 1) + [last])
+        return loader_of(model, transformers.DataCollatorForMultipleChoice(tokenizer()), [*rows] if as_list else rows)
+
+    assert len(load(1)) == 10
+    with refused("the label -100"):
+        load(-100)
+
+
 def test_a_routers_loss_is_warned_of():
     with pytest.warns(UserWarning, match="router's loss"):
         packattn.balance(make("plain", "mixtral", changes={"output_router_logits": True}))
@@ -236,3 +299,12 @@ def test_a_routers_loss_is_warned_of():
 
 def test_one_process_trains_as_before():
     assert train(make("sft", max_steps=1), 1)[0].equal(train(make("sft", max_steps=1))[0])
+
+
+def test_a_reward_models_margin_does_not_stop_the_packing():
+    trainers = [make("reward", backend=backend, max_steps=2) for backend in ("packattn_auto", "sdpa")]
+    for trainer in trainers:
+        trainer.train_dataset = trainer.train_dataset.add_column("margin", [0.5] * len(TEXTS))
+    assert_exact(train(trainers[0], 1)[0], train(trainers[1])[0])
+    saved = packattn.savings(trainers[0].model)
+    assert saved.tokens_computed < saved.tokens_given

@@ -18,7 +18,7 @@ ORDER = """
     auto.outer_masks auto.equal_rows auto.equal_pictures auto.cache auto.head auto.split_row
     auto.pack auto.unpack
     patch.masks forward patch.compile patch.overrides patch.wrapper patch.selection
-    balance.costs balance.dealing balance.sampler balance.losses balance.splitting tools.balance
+    balance.costs balance.padding balance.dealing balance.sampler balance.losses balance.splitting tools.balance
     tools.helpers tools.split_batch tools.check_model tools.compile tools.harness tools.trl
 """
 

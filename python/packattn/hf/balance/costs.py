@@ -5,13 +5,15 @@ These are estimates. They decide only where a row is computed, and every rank wo
 
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from packattn.hf.batch.documents import IGNORED_LABEL
 
 # The columns of a row's tokens: a text, DPO's prompt with two answers, or a reward model's two texts.
 LAYOUTS = (("prompt_ids", "chosen_ids", "rejected_ids"), ("chosen_ids", "rejected_ids"), ("input_ids",))
@@ -71,7 +73,7 @@ def quadratic_scale(config: Any) -> float:
 
 def read_costs(dataset: Any, scale: float, limit: int | None, shares: bool) -> Costs:
     """`limit` is the length at which the collator cuts a row."""
-    parts = [_measure(columns, limit or 2**62, shares) for columns in _read(dataset)]
+    parts = [_measure(columns, limit or 2**62, shares) for columns in _read(dataset, _choose)]
     first, second, shared, words = (np.concatenate(each) for each in zip(*parts, strict=True))
     # Past its end a row is like no other.
     noise = np.random.default_rng(0).integers(0, 2**BITS, words.shape, np.uint16)
@@ -121,26 +123,37 @@ def _words(text: Column, limit: int) -> Integers:
     return words
 
 
-def _read(dataset: Any) -> Iterator[dict[str, Column]]:
-    """The columns of tokens, some rows at a time."""
+def has_ignored_labels(dataset: Any) -> bool:
+    parts = _read(dataset, lambda names: [name for name in names if name in ("label", "labels", "label_ids")])
+    return any((column.values == IGNORED_LABEL).any() for columns in parts for column in columns.values())
+
+
+def _read(dataset: Any, choose: Callable[[list[str]], list[str]]) -> Iterator[dict[str, Column]]:
+    """The chosen columns, some rows at a time. A row's several texts, such as its choices, are read as one."""
     if hasattr(dataset, "with_format") and dataset.format["type"] != "custom":
-        names = _choose(dataset.column_names)
-        for table in dataset.select_columns(names).with_format("arrow").iter(ROWS_AT_A_TIME):
-            lists = {name: table[name].combine_chunks() for name in names}
-            yield {name: Column.of(each.flatten(), _arrow_lengths(each)) for name, each in lists.items()}
+        names = choose(dataset.column_names)
+        for table in dataset.select_columns(names).with_format("arrow").iter(ROWS_AT_A_TIME) if names else ():
+            yield {name: _from_arrow(table[name].combine_chunks()) for name in names}
         return
     for begin in range(0, len(dataset), ROWS_AT_A_TIME):
-        with _same_draws():
+        with same_draws():
             rows = [dataset[index] for index in range(begin, min(begin + ROWS_AT_A_TIME, len(dataset)))]
-        names = _choose(list(rows[0]) if isinstance(rows[0], Mapping) else [])
-        texts = {name: [np.asarray(row[name], np.int64).ravel() for row in rows] for name in names}
+        names = choose(list(rows[0]) if isinstance(rows[0], Mapping) else [])
+        texts = {name: [_flatten(row[name]) for row in rows] for name in names}
         yield {name: Column.of(np.concatenate(each), [*map(len, each)]) for name, each in texts.items()}
 
 
-def _arrow_lengths(lists: Any) -> Any:
-    import pyarrow.compute
+def _flatten(value: Any) -> NDArray[Any]:
+    is_nested = isinstance(value, list | tuple) and len(value) > 0 and np.ndim(value[0]) > 0
+    return np.concatenate([*map(_flatten, value)]) if is_nested else np.asarray(value).ravel()
 
-    return pyarrow.compute.list_value_length(lists)
+
+def _from_arrow(array: Any) -> Column:
+    ends = np.arange(len(array) + 1)
+    while hasattr(array, "value_lengths"):
+        ends = np.concatenate([[0], np.asarray(array.value_lengths(), np.int64).cumsum()])[ends]
+        array = array.flatten()
+    return Column.of(array, np.diff(ends))
 
 
 def _choose(names: list[str]) -> list[str]:
@@ -154,7 +167,7 @@ def _choose(names: list[str]) -> list[str]:
 
 
 @contextmanager
-def _same_draws() -> Iterator[None]:
+def same_draws() -> Iterator[None]:
     """A dataset may draw as it is read. Every rank must read the same, and the run's own draws must not move."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):

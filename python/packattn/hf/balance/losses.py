@@ -3,8 +3,9 @@
 import sys
 from typing import Any
 
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
+from packattn.hf.models import allow_list, families
 from packattn.hf.models.profile import profile_of
 
 TRL = {"sft": "SFTTrainer", "dpo": "DPOTrainer", "reward": "RewardTrainer"}
@@ -13,6 +14,7 @@ OWN_STEPS = ("compute_loss", "_compute_loss", "training_step", "get_batch_sample
 BY_PAIR = """
     apo_down apo_zero bco_pair discopop exo_pair hinge ipo nca_pair robust sigmoid sigmoid_norm sppo_hard udpo
 """
+BY_ROW = ("ForSequenceClassification", "ForMultipleChoice")
 CAUSES = {
     "KTOTrainer": "KTO estimates its divergence from the other rows of a micro-batch",
     "SentenceTransformerTrainer": "its losses take the other rows of a micro-batch as negatives",
@@ -37,18 +39,38 @@ def why_update_changes(trainer: Any, model: Any) -> str | None:
     for name in OWN_STEPS:
         if getattr(getattr(trainer, name, None), "__func__", None) is not getattr(known, name, None):
             return f"it has a {name} of its own, which may compare the rows of a micro-batch"
+    if profile.text_config.model_type not in families.PACKED:
+        return f"packattn_auto does not pack {profile.name}, and does not know its loss"
     if kind == "dpo":
         others = sorted(set(trainer.loss_types) - set(BY_PAIR.split()))
         return f'loss_type="{others[0]}" depends on which pairs share a micro-batch' if others else None
-    if kind != "reward" and trainer.compute_loss_func is not None:
+    if kind == "reward":
+        return None
+    if trainer.compute_loss_func is not None:
         return "its compute_loss_func may compare the rows of a micro-batch"
-    if kind == "reward" or type(model).__name__.endswith(("ForSequenceClassification", "ForMultipleChoice")):
+    if _has_own_loss(trainer.model, model):
+        return "its model has a forward, a wrapper or a loss_function of your own, which may average over a micro-batch"
+    if classifies(trainer, model):
         return None
     if not profile.shifts_labels or not trainer.model_accepts_loss_kwargs:
         return f"{profile.name}'s loss is a mean over the tokens of one micro-batch"
     if not trainer.args.average_tokens_across_devices:
         return "its loss is a mean over the tokens of one rank. Set average_tokens_across_devices=True"
     return None
+
+
+def classifies(trainer: Any, model: Any) -> bool:
+    """Whether its loss is a mean over the rows that have a label."""
+    names = (base.__name__ for base in type(model).__mro__)
+    return kind_of(trainer)[0] == "plain" and any(name.endswith(BY_ROW) for name in names)
+
+
+def _has_own_loss(outer: Any, model: Any) -> bool:
+    if outer is not model and not allow_list.is_within(type(outer).__module__, ("peft.", *allow_list.PLUMBING)):
+        return True
+    holders = (model, *(base for base in type(model).__mro__ if issubclass(base, PreTrainedModel)))
+    code = (*(vars(each).get("forward") for each in holders), model.loss_function)
+    return not all(map(allow_list.is_known_head, code))
 
 
 def has_router_loss(trainer: Any, model: Any) -> bool:

@@ -38,6 +38,7 @@ PASSING_THROUGH = (
     *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "image_grid_thw", "labels"),
     *("logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch", "shift_labels"),
     *("token_type_ids", "video_grid_thw"),
+    "margin",  # TRL's reward trainer hands the model its whole batch.
 )
 # The keyword that names the tensors of the caller's own, and travels down with them.
 IGNORED = "packattn_ignored"
