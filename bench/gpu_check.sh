@@ -5,7 +5,7 @@ set -uo pipefail
 
 # The most important come first.
 all_steps="sanitizer tests other-tests bench auto linear host key-heads key-heads-64 prefixes trees largest"
-all_steps+=" heads mma-tests mma-sync realistic model cpu variants candidates slow-tests trainers"
+all_steps+=" heads mma-tests mma-sync realistic model cpu variants slow-tests trainers"
 step_seconds=450 grace_seconds=15 least_seconds=45
 
 usage() {
@@ -112,7 +112,6 @@ step_cpu() { run_bench --device cpu --peers sdpa-loop sdpa-padded sdpa-mask; }
 step_variants() {
   run_bench --variants small-pack small-heads equal-heads non-causal window large-pack --peers "${quick_peers[@]}" --rounds 3
 }
-step_candidates() { limited "$python" bench/tune.py candidates --out "$stem.md"; }
 step_slow-tests() { run_tests tests -m slow; }
 step_trainers() { limited "$python" bench/run.py --model --device cuda --backends sdpa packattn --rounds 5 --out "$stem"; }
 

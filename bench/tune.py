@@ -3,7 +3,6 @@
     python bench/tune.py hopper --head-size 128     # triton_kernels/hopper/config.py
     python bench/tune.py ampere --head-size 128     # triton_kernels/ampere/config.py, for this card
     python bench/tune.py key_gradient               # a column of triton_kernels/portable/table.py
-    python bench/tune.py candidates                 # the Hopper backward's changes that await a timing
 
 A table's alternatives compile side by side, each in its own process, and then take the GPU one at a time.
 """
@@ -13,7 +12,6 @@ import itertools
 import math
 import multiprocessing
 import statistics
-import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -23,7 +21,6 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-import candidates
 from checking import check_results, expected_results, random_inputs
 from measure import describe
 from packattn.attention import table as kernels
@@ -114,16 +111,13 @@ def main() -> None:
         command = commands.add_parser(table, parents=[shared])
         command.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["short", "chat", "web", "skewed"])
         command.add_argument("--first", type=int, help="try only this many alternatives")
-    candidates.add_options(commands.add_parser("candidates", parents=[shared], description=candidates.__doc__))
     args = parser.parse_args()
     if min(args.heads, args.key_heads, args.tokens) < 1 or args.heads % args.key_heads:
         parser.error("--heads, --key-heads and --tokens must be positive, and --key-heads must divide --heads")
     if args.table in COLUMNS and (2, args.head_size) not in TILES:
         parser.error("the portable table's head sizes are powers of two")
-    if args.table in ("hopper", "candidates") and args.head_size > 256:
+    if args.table == "hopper" and args.head_size > 256:
         parser.error("the Hopper backward's head sizes end at 256")
-    if args.table == "candidates":
-        sys.exit(candidates.main(args, shape_of(args, args.tokens)))
     tried = alternatives(args.table, args.head_size)[: args.first]
 
     # Forking spares each process the imports. This one has not touched the GPU, and a fault ends only its candidate.

@@ -13,6 +13,8 @@ from packattn.attention.arguments import Arguments, Gradients, Upstream, strides
 from packattn.core.replay import empty
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.huge_scores import correct_huge_rows, is_huge, pack_normalisers
+from packattn.triton_kernels.pieces.listing import list_pieces
+from packattn.triton_kernels.pieces.rule import Pieces, Split
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, grid_size, load_slot, load_spans, slots_over
 from packattn.triton_kernels.tiles import (
     Backward,
@@ -51,6 +53,7 @@ def delta_kernel(
     normalisers: tl.tensor,
     grad_query: tl.tensor,
     counters: tl.tensor,
+    pieces: Pieces,
     batch_stride: tl.int64,
     token_stride: tl.int64,
     head_stride: tl.int64,
@@ -67,12 +70,13 @@ def delta_kernel(
     softcap: tl.tensor,
     V: tl.constexpr,
     SHORT: tl.constexpr,
+    S: tl.constexpr,
     ONE_PASS_STARTS: tl.constexpr,
 ) -> None:
     """The first three strides are those of `grad_out`.
 
-    `counters` are the Hopper backward's, and clearing them here spares it a launch. It reads only the normalisers of
-    huge rows, so the rest are written only if the portable backward will run.
+    `counters` and `pieces` are the Hopper backward's, and preparing them here spares it a launch. It reads only the
+    normalisers of huge rows, so the rest are written only if the portable backward will run.
     """
     unused = View(None, 0, 0, 0)
     inputs = Inputs(
@@ -85,6 +89,8 @@ def delta_kernel(
         for start in range(program * CLEAR_BLOCK, counter_count, stride * CLEAR_BLOCK):
             offsets = start + tl.arange(0, CLEAR_BLOCK)
             tl.store(counters + offsets, 0, offsets < counter_count)
+    if pieces is not None and program == 0:
+        list_pieces(pieces, slots, key_spans, key_tokens, S)
 
     grad_outs = View(grad_out, batch_stride, token_stride, head_stride)
     grad_queries = dense(grad_query, tokens, V.heads, V.head_size)
@@ -185,6 +191,8 @@ def prepare(
     gradients: Gradients,
     counters: Tensor | None,
     short: int,
+    pieces: Pieces | None = None,
+    split: Split | None = None,
     one_pass_starts: bool = False,
 ) -> Tensor:
     """Prepare the irregular documents and those longer than `short`, and return the normalisers."""
@@ -196,10 +204,10 @@ def prepare(
         (
             *(out, grad_out, lse, grad_lse, query, key, sinks, arguments.alibi_slopes),
             *(arguments.queries, arguments.keys, arguments.slots),
-            *(gradients.delta, normalisers, gradients.query, counters),
+            *(gradients.delta, normalisers, gradients.query, counters, pieces),
             *(*strides(grad_out), *strides(query), *strides(key), out.shape[-3], key.shape[-3]),
             *(0 if counters is None else counters.numel(), arguments.score_scale, float(arguments.softcap)),
-            *(variant, short, one_pass_starts),
+            *(variant, short, split, one_pass_starts),
         ),
         OPTIONS,
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from triton.experimental.gluon import language as gl
 
+from packattn.triton_kernels.pieces.rule import Split, choose_split
 from packattn.triton_kernels.portable.table import tiles_for
 from packattn.triton_kernels.variant import Variant
 
@@ -46,6 +47,7 @@ SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 LARGEST_HALF = 64
 LARGEST_SECTION = 8
 MOST_QUERY_REGISTERS = 32
+ROW_WORDS = 6  # a row's record and normalisers
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,7 @@ class Config:
     """Items alternate between this many key heads. More would start the long items sooner, and crowd the L2."""
     short: int
     """Documents up to this length take the one-pass backward."""
+    split: Split
 
     @functools.cached_property
     def halves(self) -> int:
@@ -123,6 +126,7 @@ def configure(variant: Variant) -> Config:
     # Past head size 256 one side alone can fill the registers.
     width = 1024 if largest > 256 else max(key_width + value_width, 320 if largest > 128 else 0)
     settings = table[min(size for size in table if size >= width)]
+    short, token_bytes = tiles_for(variant).short.keys, variant.heads * 4 * (variant.head_size + ROW_WORDS)
     return Config(
         variant=variant,
         **settings._asdict(),
@@ -131,5 +135,6 @@ def configure(variant: Variant) -> Config:
         key_panels=key_width // panel,
         value_panels=value_width // panel,
         section=max(size for size in range(1, LARGEST_SECTION + 1) if variant.key_heads % size == 0),
-        short=tiles_for(variant).short.keys,
+        short=short,
+        split=choose_split(variant, settings.keys, short, key_width + value_width, token_bytes),
     )

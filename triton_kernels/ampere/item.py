@@ -1,4 +1,4 @@
-"""An *item* is one key tile of one key head. Its block walks the rows that see it, in *steps*."""
+"""An *item* is a piece of one key head's key tile. Its block walks that piece's rows, in *steps*."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from packattn.triton_kernels.ampere.panels import allocate, counted_from, indices
 from packattn.triton_kernels.ampere.sums import LARGEST_KEY, LARGEST_VALUE, RECORD, Scratch, find_extent
+from packattn.triton_kernels.pieces.tickets import Piece
 from packattn.triton_kernels.plan.slots import Slot, load_spans
 from packattn.triton_kernels.tiles import Backward, Inputs, Rows, key_rows_at, query_rows_at
 from packattn.triton_kernels.words import load_words, store_words
@@ -24,6 +25,8 @@ class Item(NamedTuple):
     slot: Slot
     key_head: gl.tensor
     first_key: gl.tensor
+    piece: gl.tensor
+    """Its `Piece.row`."""
 
 
 class Walk(NamedTuple):
@@ -93,7 +96,7 @@ def queries_of(call: Call, item: Item, first_row: gl.tensor, LAYOUT: gl.constexp
 
 
 @gluon.jit
-def plan_walk(call: Call, item: Item, C: gl.constexpr) -> gl.tuple:
+def plan_walk(call: Call, item: Item, piece: Piece, C: gl.constexpr) -> gl.tuple:
     """The walk, the number of its first steps that need only the first half of the keys, and the number of all."""
     HALVES: gl.constexpr = C.halves
     slot, spans, tokens = item.slot, call.inputs.key_spans, call.key_tokens
@@ -115,8 +118,12 @@ def plan_walk(call: Call, item: Item, C: gl.constexpr) -> gl.tuple:
     lanes = indices(32, C.lane_layout, 0)
     largest_key = find_extent(call.scratch, slot, item.key_head, lanes, LARGEST_KEY, C)
     largest_value = find_extent(call.scratch, slot, item.key_head, lanes, LARGEST_VALUE, C)
+    if piece.count > 1:
+        rows = gl.cdiv(end - begin, piece.count * C.rows) * C.rows
+        begin = gl.minimum(begin + piece.number * rows, end)
+        end = gl.minimum(begin + rows, end)
     steps = gl.cdiv(end - begin, C.rows)
-    narrow_steps = gl.where(half_begin < end, (half_begin - begin) // C.rows, steps)
+    narrow_steps = gl.where(half_begin < end, gl.maximum(half_begin - begin, 0) // C.rows, steps)
     return Walk(begin, end, inner_begin, inner_end, largest_key, largest_value), narrow_steps, steps
 
 
@@ -130,8 +137,8 @@ def remember(buffers: Buffers, item: Item, walk: Walk) -> None:
 @gluon.jit
 def recall(buffers: Buffers) -> gl.tuple:
     words = load_words(buffers.words)
-    extents = [word.to(gl.float32, bitcast=True) for word in words[13:15]]
-    return Item(Slot(*words[:7]), *words[7:9]), Walk(*words[9:13], *extents)
+    extents = [word.to(gl.float32, bitcast=True) for word in words[14:16]]
+    return Item(Slot(*words[:7]), *words[7:10]), Walk(*words[10:14], *extents)
 
 
 @gluon.jit

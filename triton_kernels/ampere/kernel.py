@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from packattn.triton_kernels.ampere.item import (
+    Buffers,
     Call,
     Item,
     allocate_buffers,
@@ -21,26 +22,28 @@ from packattn.triton_kernels.ampere.sums import (
     OVERFLOW,
     Scratch,
     extent_of,
-    first_tuned_slot,
     has_sums,
 )
 from packattn.triton_kernels.compat.launcher import CachedKernel
-from packattn.triton_kernels.plan.slots import SLOT_TOKENS, load_slot, slots_over
+from packattn.triton_kernels.pieces.joining import join_pieces
+from packattn.triton_kernels.pieces.tickets import Piece, count_pieces, find_piece
+from packattn.triton_kernels.plan.slots import SLOT_TOKENS
 from packattn.triton_kernels.tiles import Backward, Inputs
 
 
 @gluon.jit
-def _run_item(call: Call, item: Item, C: gl.constexpr) -> None:
+def _run_item(call: Call, item: Item, piece: Piece, C: gl.constexpr) -> None:
     V: gl.constexpr = C.variant
     DTYPE: gl.constexpr = call.inputs.query.data.dtype.element_ty
     HALVES: gl.constexpr = C.halves
     STAGES: gl.constexpr = C.stages
+    S: gl.constexpr = C.split
     buffers = allocate_buffers(DTYPE, C)
     for half in gl.static_range(HALVES):
         keys = keys_of(call, item, half, C.copy_layout, 0, C)
         fetch(buffers.key[half], call.inputs.key, keys, V.head_size, C)
         fetch(buffers.value[half], call.inputs.value, keys, V.value_size, C)
-    walk, narrow_steps, steps = plan_walk(call, item, C)
+    walk, narrow_steps, steps = plan_walk(call, item, piece, C)
     remember(buffers, item, walk)
     for stage in gl.static_range(STAGES):
         fetch_step(call, buffers, item, walk, stage, C)
@@ -54,8 +57,35 @@ def _run_item(call: Call, item: Item, C: gl.constexpr) -> None:
         grad_keys, grad_values = run_step(call, buffers, step, grad_keys, grad_values, HALVES, C)
     async_copy.wait_group(0)
 
-    # The gradients leave through the buffers that brought the keys and the values, 16 bytes a thread at a time.
     item, _ = recall(buffers)
+    if call.scratch.pieces is None:
+        _store_gradients(call, buffers, item, grad_keys, grad_values, C)
+    else:
+        tiles: gl.tuple = ()
+        for half in gl.static_range(HALVES):
+            tiles += grad_keys[half] + grad_values[half]
+        stores, tiles = join_pieces(call.scratch.pieces, item.piece, item.key_head, tiles, 0, 1, S)
+        if stores:
+            PANELS: gl.constexpr = C.key_panels + C.value_panels
+            halves = (tiles[:PANELS], tiles[-PANELS:])[:HALVES]
+            _store_gradients(
+                call,
+                buffers,
+                item,
+                [each[: C.key_panels] for each in halves],
+                [each[C.key_panels :] for each in halves],
+                C,
+            )
+
+
+@gluon.jit
+def _store_gradients(
+    call: Call, buffers: Buffers, item: Item, grad_keys: gl.tuple, grad_values: gl.tuple, C: gl.constexpr
+) -> None:
+    """The gradients leave through the buffers that brought the keys and the values, 16 bytes a thread at a time."""
+    V: gl.constexpr = C.variant
+    DTYPE: gl.constexpr = call.inputs.query.data.dtype.element_ty
+    HALVES: gl.constexpr = C.halves
     for half in gl.static_range(HALVES):
         for panel in gl.static_range(len(grad_keys[half])):
             buffers.key[half][panel].store((grad_keys[half][panel] * call.inputs.scale).to(DTYPE))
@@ -89,23 +119,21 @@ def ampere_backward_kernel(
     key_tokens: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    """Tickets run over documents, then sections of key heads, then key tiles, and last the heads of a section."""
     V: gl.constexpr = C.variant
+    S: gl.constexpr = C.split
     gl.static_assert(SLOT_TOKENS % C.keys == 0, "a slot must be a whole number of key tiles")
     gl.static_assert(C.stages <= 2 and C.halves <= 2, "a step's stage is its lowest bit, and a tile is one half or two")
     gl.static_assert(C.short <= C.keys, "the delta pass must clear the sums of every document that has some")
     gl.static_assert(V.head_size % 8 == 0 and V.value_size % 8 == 0, "rows move 16 bytes at a time")
-    SLOT_ITEMS: gl.constexpr = SLOT_TOKENS // C.keys * V.key_heads
     call = Call(inputs, backward, scratch, query_tokens, key_tokens)
-    first_ticket = gl.cast(first_tuned_slot(inputs.slots, V), gl.int64) * SLOT_ITEMS
-    tickets = slots_over(inputs.slots, C.short).to(gl.int64) * SLOT_ITEMS
-    ticket = first_ticket + gl.program_id(0)
+    tickets = count_pieces(scratch.pieces, inputs.slots, S).to(gl.int64) * V.key_heads
+    if scratch.pieces is None:
+        ticket, given = gl.program_id(0).to(gl.int64), gl.num_programs(0)
+    else:  # a piece may wait for a lower ticket, so a block that has not started must hold none
+        ticket, given = gl.atomic_add(scratch.tickets, 1, sem="relaxed"), 0
     while ticket < tickets:
-        slot = load_slot(inputs.slots, ticket // SLOT_ITEMS)
-        index = (ticket - slot.first_slot.to(gl.int64) * SLOT_ITEMS).to(gl.int32)
-        tiles = slot.slot_count * (SLOT_TOKENS // C.keys)
-        key_head = index // (tiles * C.section) * C.section + index % C.section
-        first_key = slot.key_begin + index // C.section % tiles * C.keys
+        slot, piece = find_piece(scratch.pieces, inputs.slots, ticket, C.section, 0, S)
+        first_key = slot.key_begin + piece.key_tile * C.keys
         if first_key < slot.key_end:
-            _run_item(call, Item(slot, key_head, first_key), C)
-        ticket = first_ticket + gl.num_programs(0) + gl.atomic_add(scratch.tickets, 1, sem="relaxed")
+            _run_item(call, Item(slot, piece.key_head, first_key, piece.row), piece, C)
+        ticket = given + gl.atomic_add(scratch.tickets, 1, sem="relaxed")

@@ -10,6 +10,7 @@ from packattn.triton_kernels.ampere.config import configure
 from packattn.triton_kernels.ampere.kernel import ampere_backward_kernel
 from packattn.triton_kernels.ampere.passes import finish_sums_kernel, start_sums_kernel
 from packattn.triton_kernels.ampere.sums import EXTENTS, RECORD, Scratch
+from packattn.triton_kernels.pieces.rule import allocate_pieces
 from packattn.triton_kernels.plan.slots import grid_size
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.portable.table import tiles_for
@@ -32,6 +33,7 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
         records=empty(lse, lse.numel() * RECORD.value),
         extents=empty(slots, used_slots * variant.key_heads * EXTENTS.value),
         tickets=empty(normalisers, 1),
+        pieces=allocate_pieces(arguments, config.split),
     )
     common, grid = (inputs, backward, scratch, *tokens, config), grid_size(slots, variant.heads)
     start_sums_kernel.launch(grid, (upstream.out, lse, *common), START_OPTIONS)

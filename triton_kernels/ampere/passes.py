@@ -22,7 +22,6 @@ from packattn.triton_kernels.ampere.sums import (
     extent_of,
     find_bounds,
     find_extent,
-    first_tuned_slot,
     from_pairs,
     has_sums,
     is_summed,
@@ -31,6 +30,8 @@ from packattn.triton_kernels.ampere.sums import (
 from packattn.triton_kernels.compat.launcher import CachedKernel
 from packattn.triton_kernels.delta import end_of_rows, locate_rows, prepare_rows
 from packattn.triton_kernels.huge_scores import is_huge
+from packattn.triton_kernels.pieces.listing import list_pieces
+from packattn.triton_kernels.pieces.tickets import first_tuned_slot
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, load_slot, slots_over
 from packattn.triton_kernels.portable.backward import query_gradient
 from packattn.triton_kernels.tiles import (
@@ -126,8 +127,11 @@ def start_sums_kernel(
 ) -> None:
     """The delta pass, which here also clears the sums and measures what their bounds need."""
     V: tl.constexpr = C.variant
+    S: tl.constexpr = C.split
     if tl.program_id(0) == 0:
         tl.store(scratch.tickets, 0)
+        if scratch.pieces is not None:
+            list_pieces(scratch.pieces, inputs.slots, inputs.key_spans, key_tokens, S)
     for item in range(tl.program_id(0), slots_over(inputs.slots, C.keys) * V.key_heads, tl.num_programs(0)):
         _measure_slot(inputs, scratch, key_tokens, item // V.key_heads, item % V.key_heads, V)
     held = (scratch, lse, query_tokens, inputs.dropout_gain)

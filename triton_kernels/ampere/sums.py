@@ -53,6 +53,8 @@ class Scratch(NamedTuple):
     """`EXTENTS` int32 for each slot and key head."""
     tickets: Any
     """The main kernel's counter."""
+    pieces: Any
+    """None if no key tile is ever cut."""
 
 
 @triton.jit
@@ -116,9 +118,3 @@ def from_pairs(sums: tl.tensor, bounds: tl.tensor) -> tl.tensor:
     low, high = _even_and_odd(sums)
     # A negative low half has borrowed from the high one.
     return tl.interleave(low, high - (low >> 31)).to(tl.float32) * (bounds / UNITS)[:, None]
-
-
-@triton.jit
-def first_tuned_slot(slots: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Documents with holes come first, and take the portable kernels."""
-    return tl.load(slots) if V.holes else 0

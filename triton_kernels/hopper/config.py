@@ -2,11 +2,12 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from triton.experimental.gluon import language as gl
 
+from packattn.triton_kernels.pieces.rule import Split, choose_split, scratch_room
 from packattn.triton_kernels.portable.table import tiles_for
 from packattn.triton_kernels.variant import Variant
 
@@ -16,18 +17,6 @@ WIDTHS = (64, 96, 128, 192, 256)
 """A head size costs what the next of these does."""
 PARTIAL_COLUMNS = 128
 """Tensor maps see the partial `dq` by tile as rows of this many values."""
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """Changes that await a timing by `python bench/tune.py candidates`. docs/gpu.md describes them.
-
-    Each is the code under its name, here and in delta.py. Make it the default or delete it once it has been timed.
-    """
-
-    direct_sums: bool = False
-    one_pass_starts: bool = False
-    short_first: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +57,9 @@ class Config:
     """Whether the weights wait for `dP` in the buffer for `dS`. Softcap and dropout leave no registers for them."""
     registers: tuple[int, int, int]
     """The registers of a thread in a consumer, in the `dq` warpgroup, and in the loaders and movers."""
-    candidates: Candidates
-
-    @property
-    def ticket_counters(self) -> int:
-        return 2 if self.candidates.short_first else 1
+    split: Split
+    one_pass_starts: bool
+    """Whether a long document's first queries, which see only its first 64 keys, take a short document's step."""
 
     def tiles(self, query_tokens: int, key_tokens: int) -> int:
         """The most tiles of partial `dq` that any packing of these tokens needs.
@@ -83,12 +70,10 @@ class Config:
         return (query_tokens // self.tokens + key_tokens // self.keys) * self.packs
 
     def tiles_fit(self, query_tokens: int, key_tokens: int) -> bool:
-        """Whether those tiles are within the memory bound, less an eighth for the plan and the words of each row."""
-        variant = self.variant
-        rows = query_tokens * variant.heads + key_tokens * variant.key_heads
-        tensors_and_gradients = 2 * rows * (variant.head_size + variant.value_size) * variant.element_bytes
-        scratch = 4 * self.tiles(query_tokens, key_tokens) * TILE.value * self.head_width
-        return scratch <= tensors_and_gradients * 7 / 8
+        """Whether those tiles are within the memory bound, beside the pieces' sums."""
+        floats = self.tiles(query_tokens, key_tokens) * TILE.value * self.head_width
+        floats += self.split.sums(query_tokens, key_tokens)
+        return 4 * floats <= scratch_room(self.variant, query_tokens, key_tokens)
 
     @functools.cached_property
     def has_rows(self) -> bool:
@@ -102,7 +87,6 @@ class Settings(NamedTuple):
     section_slots: int
     stages: int
     registers: tuple[int, int, int]
-    candidates: Candidates = Candidates()
 
 
 LARGEST_PACK = 8
@@ -122,6 +106,11 @@ def _width(size: int) -> int:
     return next(width for width in WIDTHS if width >= size)
 
 
+def _token_bytes(variant: Variant, head_width: int, pack: int, keys: int) -> float:
+    """The partial `dq` by tile, for a token of self-attention."""
+    return 4 * variant.heads * head_width * (1 + TILE.value // pack / keys)
+
+
 @functools.cache
 def configure(variant: Variant) -> Config:
     pack = math.gcd(variant.group, LARGEST_PACK)
@@ -130,9 +119,7 @@ def configure(variant: Variant) -> Config:
     settings = SETTINGS[max(head_width, value_width)]
     # Interleave more key heads when each has little work, so that a tile's `dq` is ready before the next tile needs it.
     interleaving = max(TUNED_GROUP_COLUMNS // (variant.group * variant.block), 1)
-    candidates = settings.candidates
-    if halves == 1 or variant.cuts or variant.dropout:
-        candidates = replace(candidates, one_pass_starts=False)
+    keys, short = halves * TILE.value, TILE.value if halves == 2 else tiles_for(variant).short.keys
     return Config(
         variant=variant,
         size=variant.block,
@@ -141,9 +128,9 @@ def configure(variant: Variant) -> Config:
         box_columns=variant.block if min(head_width, value_width) > variant.block - TILE.value else TILE.value,
         partial_box=(TILE.value * math.gcd(head_width, TILE.value) // PARTIAL_COLUMNS, PARTIAL_COLUMNS),
         halves=halves,
-        keys=halves * TILE.value,
+        keys=keys,
         panels=math.ceil(head_width / TILE.value),
-        short=TILE.value if halves == 2 else tiles_for(variant).short.keys,
+        short=short,
         pack=pack,
         tokens=TILE.value // pack,
         packs=variant.heads // pack,
@@ -154,12 +141,15 @@ def configure(variant: Variant) -> Config:
         message_stages=2 * settings.stages + 6 if variant.dropout else 16,
         parks_weights=variant.softcap or variant.dropout,
         registers=settings.registers,
-        candidates=candidates,
+        split=choose_split(
+            variant, keys, short, head_width + value_width, _token_bytes(variant, head_width, pack, keys)
+        ),
+        one_pass_starts=halves == 2 and not (variant.cuts or variant.dropout),
     )
 
 
 def scratch_fits(variant: Variant) -> bool:
     """Whether, in self-attention, the partial `dq` by tile is within the memory bound. For tiny heads it is not."""
     config = configure(variant)
-    scratch = 4 * variant.heads * config.head_width * (1 + config.tokens / config.keys)
+    scratch = _token_bytes(variant, config.head_width, config.pack, config.keys)
     return scratch <= 2 * 2 * (variant.heads + variant.key_heads) * (variant.head_size + variant.value_size)

@@ -8,9 +8,10 @@ from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.hopper.barriers import stage_of
 from packattn.triton_kernels.hopper.config import TILE
 from packattn.triton_kernels.hopper.memory import Buffers, ClippedMap, KernelArguments, store_tile
-from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step, locate_rows, receive
+from packattn.triton_kernels.hopper.messages import LARGE, MASKED, WINDOWED, Item, Step, locate_rows, receive, uniform
 from packattn.triton_kernels.hopper.products import parts_of, product_layout
 from packattn.triton_kernels.huge_scores import HUGE_LSE, is_huge, load_normalisers
+from packattn.triton_kernels.pieces.joining import join_pieces
 from packattn.triton_kernels.plan.slots import load_spans
 from packattn.triton_kernels.weights import LOG2E, NEVER, exponent, score
 
@@ -80,6 +81,16 @@ def arrive_as(barriers: gl.shared_memory_descriptor, use: gl.tensor, alone: gl.t
         mbarrier.arrive(stage_of(barriers, use), count=2)
     else:
         mbarrier.arrive(stage_of(barriers, use))
+
+
+@gluon.jit
+def join_item(args: KernelArguments, item: Item, gradients: gl.tuple, START: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """Whether this item is to store its key tile's gradients, and if so those."""
+    S: gl.constexpr = C.split
+    if args.pieces is None:
+        return True, gradients
+    else:
+        return join_pieces(args.pieces, uniform(gl.maximum(item.piece, 0)), item.head, gradients, START, 2, S)
 
 
 @gluon.jit

@@ -13,6 +13,7 @@ from packattn.triton_kernels.hopper.memory import Buffers, ClippedMap, KernelArg
 from packattn.triton_kernels.hopper.messages import MOVERS, WORDS
 from packattn.triton_kernels.hopper.query_gradient import form_grad_queries, move_panels
 from packattn.triton_kernels.hopper.wide_heads import form_one_gradient
+from packattn.triton_kernels.pieces.rule import Pieces
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS
 
 # Four warpgroups share the register file.
@@ -40,6 +41,7 @@ def hopper_backward_kernel(
     counters: gl.tensor,
     partials: gl.tensor,
     seed: gl.tensor,
+    pieces: Pieces,
     query: gl.tensor,
     grad_out: gl.tensor,
     key: gl.tensor,
@@ -120,7 +122,7 @@ def hopper_backward_kernel(
         ClippedMap(grad_key, key_tokens), ClippedMap(grad_value, key_tokens), ClippedMap(grad_query, query_tokens),
         partial_map, ClippedMap(row_map, query_tokens), by_row, query_spans, key_spans, slots,
         sinks, lse, normalisers, grad_lse, delta, counters, partials, query_tokens, key_tokens, scale, softcap,
-        seed, dropout_threshold, dropout_gain,
+        seed, dropout_threshold, dropout_gain, pieces,
     )  # fmt: skip
 
     gl.static_assert(

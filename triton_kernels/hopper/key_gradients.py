@@ -12,6 +12,7 @@ from packattn.triton_kernels.hopper.consumer import (
     find_exponents,
     find_grad_scores,
     indices,
+    join_item,
     load_by_column,
     load_key_spans,
     narrow,
@@ -23,7 +24,7 @@ from packattn.triton_kernels.hopper.dropout import drop_weights, gained, hash_ke
 from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments
 from packattn.triton_kernels.hopper.messages import (
     BOTH,
-    PRECEDES,
+    SHORT,
     Item,
     Step,
     half_keys,
@@ -176,13 +177,6 @@ def _short_step(
 
 
 @gluon.jit
-def _steps_before_one_pass_starts(item: Item, first: Step, C: gl.constexpr) -> gl.tensor:
-    """In a first key tile, the steps that neither the second consumer nor a later tile visits need only one pass."""
-    shared = gl.maximum(item.second_half_steps, gl.where(first.flags & PRECEDES != 0, C.group_packs, 0))
-    return uniform(gl.where(first.key_tile == 0, shared, item.first_half_steps))
-
-
-@gluon.jit
 def _release_item(barriers: Barriers, item_use: gl.tensor) -> None:
     tma.store_wait(0)
     arrive(barriers.item_empty, item_use)
@@ -200,7 +194,7 @@ def form_grad_keys(
         # The previous item is released after this one's first step, which hides the wait for its `dk` to be stored.
         if (item_use > 0) & (steps == 0):
             _release_item(barriers, item_use - 1)
-        if uniform(item.short):
+        if uniform(item.piece) == SHORT:
             stride = gl.where(item.second_half_steps > 0, 2, 1)
             for index in range(steps):
                 use = uniform(item.first_step + HALF + index * stride)
@@ -227,8 +221,10 @@ def form_grad_keys(
             if steps > 0:
                 wait(barriers.step_sent, first_step)
             long_steps = steps
-            if C.candidates.one_pass_starts and HALF == 0 and steps > 0:
-                long_steps = _steps_before_one_pass_starts(item, Step(*receive(buffers.steps, first_step)), C)
+            if C.one_pass_starts and HALF == 0 and steps > 0:
+                # In a first key tile, the steps that the second consumer does not visit need only one pass.
+                is_first = Step(*receive(buffers.steps, first_step)).key_tile == 0
+                long_steps = uniform(gl.where(is_first, item.second_half_steps, steps))
             for index in range(long_steps):
                 grad_key, grad_value = _long_step(
                     args,
@@ -246,7 +242,7 @@ def form_grad_keys(
                 )
                 if (item_use > 0) & (index == 0):
                     _release_item(barriers, item_use - 1)
-            if C.candidates.one_pass_starts and HALF == 0:
+            if C.one_pass_starts and HALF == 0:
                 for index in range(long_steps, steps):
                     half_use, first_key = uniform(2 * item_use), Item(*receive(buffers.items, item_use)).key_begin
                     grad_key, grad_value = _short_step(
@@ -258,16 +254,20 @@ def form_grad_keys(
         # The gradients leave through the buffers that brought the values and the keys.
         half_use = uniform(2 * item_use + HALF)
         key, value = stage_of(buffers.key_tiles, half_use), stage_of(buffers.value_tiles, half_use)
-        place = half_keys(Item(*receive(buffers.items, item_use)), HALF)
+        item = Item(*receive(buffers.items, item_use))
+        stores, both = join_item(args, item, grad_key + grad_value, HALF * TILE * C.split.width, C)
+        grad_key, grad_value, place = both[: len(grad_key)], both[len(grad_key) :], half_keys(item, HALF)
         wait(barriers.values_full, half_use)
-        store_gradient(args.grad_value, value, [gained(args, part) for part in grad_value], place, C.value_width)
+        if stores:
+            store_gradient(args.grad_value, value, [gained(args, part) for part in grad_value], place, C.value_width)
         grad_key = [narrow(part * args.scale, key.dtype) for part in grad_key]
         tma.store_wait(0)
         arrive(barriers.values_empty, half_use)
         if steps > 0:
             mbarrier.wait(barriers.keys_read.index(HALF), key_phase)
             key_phase ^= 1
-        store_gradient(args.grad_key, key, grad_key, place, C.head_width)
+        if stores:
+            store_gradient(args.grad_key, key, grad_key, place, C.head_width)
         item_use += 1
         item = next_item(buffers, barriers, item_use)
     tma.store_wait(0)

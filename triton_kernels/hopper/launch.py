@@ -11,6 +11,7 @@ from packattn.triton_kernels.hopper.config import TILE, configure
 from packattn.triton_kernels.hopper.kernel import OPTIONS, hopper_backward_kernel
 from packattn.triton_kernels.hopper.memory import EXTENT, tile_layout
 from packattn.triton_kernels.hopper.query_gradient import PARTIAL_LAYOUT
+from packattn.triton_kernels.pieces.rule import allocate_pieces
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.variant import Variant
 from packattn.triton_kernels.weights import dropout_constants
@@ -50,9 +51,10 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
     tiles, by_row = config.tiles(*tokens), config.has_rows and not config.tiles_fit(*tokens)
     # Never empty, since a tensor map needs an address.
     partials = empty(lse, query.numel() if by_row else max(tiles * tile * config.head_width, 4))
-    counters = empty(arguments.slots, config.ticket_counters + tiles)
+    counters = empty(arguments.slots, 1 + tiles)
+    pieces = allocate_pieces(arguments, config.split)
     normalisers = delta_pass.prepare(
-        arguments, variant, upstream, gradients, counters, config.short, config.candidates.one_pass_starts
+        arguments, variant, upstream, gradients, counters, config.short, pieces, config.split, config.one_pass_starts
     )
     if config.halves == 1:
         portable.backward_short(arguments, variant, upstream, gradients)
@@ -63,6 +65,7 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
         machine.processors(device),
         (
             *(*plan, arguments.sinks, lse, normalisers, grad_lse, gradients.delta, counters, partials, arguments.seed),
+            pieces,
             *[_clipped(tensor, query_box) for tensor in (query, grad_out)],
             *[_clipped(tensor, key_box) for tensor in (key, value, gradients.key, gradients.value)],
             _clipped(gradients.query, panel_box),

@@ -17,6 +17,7 @@ from packattn.triton_kernels.hopper.messages import (
     MASKED,
     MOVERS,
     PRECEDES,
+    SHORT,
     SKIPPED_SHIFT,
     WINDOWED,
     Item,
@@ -28,11 +29,10 @@ from packattn.triton_kernels.hopper.messages import (
     uniform,
 )
 from packattn.triton_kernels.huge_scores import LARGEST_SCALED_LSE
+from packattn.triton_kernels.pieces.tickets import Piece, count_pieces, find_piece
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
 from packattn.triton_kernels.weights import LOG2E
 
-# Under `short_first`, one block in this many starts with the short documents.
-SHORT_FIRST_EVERY = gl.constexpr(4)
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
@@ -118,11 +118,14 @@ def _send_long(
     item_use: gl.tensor,
     step_use: gl.tensor,
     slot: Slot,
-    key_tile: gl.tensor,
-    head: gl.tensor,
+    piece: Piece,
     C: gl.constexpr,
 ) -> gl.tensor:
-    """Send a key tile and its steps, from its last queries to its first. Returns the number of steps."""
+    """Send a piece of a key tile and its steps, from its last queries to its first. Returns the number of steps.
+
+    A tile's pieces take its steps in rotation. So together they pass each `dq` on sooner than a whole tile would.
+    """
+    key_tile, head = piece.key_tile, piece.key_head
     first_key = slot.key_begin + key_tile * C.keys
     keys = gl.minimum(slot.key_end - first_key, C.keys)
     # Spans rise with the key, so a few at the tile's edges give the queries that see any of its keys, all of them,
@@ -140,20 +143,22 @@ def _send_long(
     all_to = gl.where(keys < C.keys, 0, all_to)
 
     high = gl.cdiv(any_to - slot.query_begin, C.tokens)
+    last_begin = slot.query_begin + (high - 1) * C.tokens
     steps = gl.where(any_from < any_to, high - (any_from - slot.query_begin) // C.tokens, 0) * C.group_packs
-    shared_steps = (
-        gl.where(second_from < any_to, high - (second_from - slot.query_begin) // C.tokens, 0) * C.group_packs
-    )
-    item = Item(step_use, steps, shared_steps, gl.to_tensor(0), slot.batch, head, first_key, slot.key_end)
+    # The second consumer takes every step in which some query sees past the first one's keys, even in a later tile.
+    is_shared = (any_from < any_to) & (second_from < gl.minimum(last_begin + C.tokens, slot.query_end))
+    shared_steps = gl.where(is_shared, high - (second_from - slot.query_begin) // C.tokens, 0) * C.group_packs
+    steps, shared_steps = [gl.cdiv(count - piece.number, piece.count) for count in (steps, shared_steps)]
+    item = Item(step_use, steps, shared_steps, gl.to_tensor(piece.row), slot.batch, head, first_key, slot.key_end)
     _send_item(args, buffers, barriers, item_use, item, C)
 
     # Number the tiles of partial `dq`. A document that has any has over `C.keys` keys, so the second term moves each
     # later document on by at least one. That leaves room for this one's ragged last tile.
     last_tile = (slot.batch * args.query_tokens + slot.query_begin) // C.tokens + high - 1
     last_tile += ((slot.batch.to(gl.int64) * args.key_tokens + slot.key_begin) // C.keys).to(gl.int32)
-    last_begin = slot.query_begin + (high - 1) * C.tokens
     for index in range(steps):
-        back, pack = index // C.group_packs, head * C.group_packs + index % C.group_packs
+        in_tile = index * piece.count + piece.number
+        back, pack = in_tile // C.group_packs, head * C.group_packs + in_tile % C.group_packs
         begin = last_begin - back * C.tokens
         end = gl.minimum(begin + C.tokens, slot.query_end)
         flags = ACTIVE | gl.where(index < shared_steps, ACTIVE << 1, 0)
@@ -185,7 +190,7 @@ def _send_short(
     """Send a short document for a key head, and for the next if there is one. Returns the number of steps."""
     steps = gl.cdiv(slot.query_end - slot.query_begin, C.tokens) * C.group_packs
     paired = (head + 1 < C.variant.key_heads).to(gl.int32)
-    item = Item(step_use, steps, steps * paired, gl.to_tensor(1), slot.batch, head, slot.key_begin, slot.key_end)
+    item = Item(step_use, steps, steps * paired, gl.to_tensor(SHORT), slot.batch, head, slot.key_begin, slot.key_end)
     _send_item(args, buffers, barriers, item_use, item, C)
     for turn in range(steps << paired):
         index, half = turn >> paired, turn & paired
@@ -215,68 +220,33 @@ def _claim(counters: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _send_short_items(
-    args: KernelArguments,
-    buffers: Buffers,
-    barriers: Barriers,
-    item_use: gl.tensor,
-    step_use: gl.tensor,
-    first_slot: gl.tensor,
-    ticket: gl.tensor,
-    first_ticket: gl.tensor,
-    C: gl.constexpr,
-) -> gl.tuple:
-    """Send short documents until none is left, starting from a ticket of the last counter. Returns the new uses."""
-    PAIRS: gl.constexpr = (C.variant.key_heads + 1) // 2
-    ticket -= first_ticket
-    tickets = (slots_over(args.slots, 0) - first_slot) * PAIRS
-    while ticket < tickets:
-        # No block waits for a short item, so it is safe to claim the next ticket early, which hides the atomic.
-        claim = _claim(args.counters + (C.ticket_counters - 1))
-        slot = load_slot(args.slots, first_slot + ticket // PAIRS)
-        step_use += _send_short(args, buffers, barriers, item_use, step_use, slot, ticket % PAIRS * 2, C)
-        item_use += 1
-        ticket = uniform(claim) - first_ticket
-    return item_use, step_use
-
-
-@gluon.jit
 def load(args: KernelArguments, buffers: Buffers, barriers: Barriers, C: gl.constexpr) -> None:
-    KEY_HEADS: gl.constexpr = C.variant.key_heads
-    SLOT_TILES: gl.constexpr = SLOT_TOKENS // C.keys
-    SLOT_TICKETS: gl.constexpr = SLOT_TILES * KEY_HEADS
-    first_long, first_short = 0 if C.variant.branches else gl.load(args.slots), slots_over(args.slots, C.short)
-    long_tickets = (first_short - first_long) * SLOT_TICKETS
+    S: gl.constexpr = C.split
+    first_short = slots_over(args.slots, C.short)
+    long_tickets = count_pieces(args.pieces, args.slots, S) * C.variant.key_heads
     item_use, step_use = gl.to_tensor(0), gl.to_tensor(0)
-
-    if C.halves == 2 and C.candidates.short_first and gl.program_id(0) % SHORT_FIRST_EVERY == 0:
-        item_use, step_use = _send_short_items(
-            args, buffers, barriers, item_use, step_use, first_short, uniform(_claim(args.counters + 1)), 0, C
-        )
 
     # A document's key tiles have rising tickets, so a block waits only for blocks that are already running.
     ticket = uniform(_claim(args.counters))
     while ticket < long_tickets:
-        slot = load_slot(args.slots, first_long + ticket // SLOT_TICKETS)
-        # Tickets alternate between the key heads of a *section*. That spaces out the tiles that wait for each other,
-        # and starts each head's longest tiles early.
-        section = gl.minimum(gl.maximum(C.section_slots // slot.slot_count, 1), KEY_HEADS)
-        index, tiles = ticket - (slot.first_slot - first_long) * SLOT_TICKETS, slot.slot_count * SLOT_TILES
-        first_head = index // (section * tiles) * section
-        index, width = index - first_head * tiles, gl.minimum(section, KEY_HEADS - first_head)
-        if slot.key_begin + index // width * C.keys < slot.key_end:
-            step_use += _send_long(
-                args, buffers, barriers, item_use, step_use, slot, index // width, first_head + index % width, C
-            )
+        # Alternating between a section's heads spaces out the tiles that wait for each other, and starts each head's
+        # longest tiles early.
+        slot, piece = find_piece(args.pieces, args.slots, ticket, 1, C.section_slots, S)
+        if slot.key_begin + piece.key_tile * C.keys < slot.key_end:
+            step_use += _send_long(args, buffers, barriers, item_use, step_use, slot, piece, C)
             item_use += 1
         ticket = uniform(_claim(args.counters))
 
     if C.halves == 2:
-        if C.candidates.short_first:
-            ticket, long_tickets = uniform(_claim(args.counters + 1)), 0
-        item_use, step_use = _send_short_items(
-            args, buffers, barriers, item_use, step_use, first_short, ticket, long_tickets, C
-        )
+        PAIRS: gl.constexpr = (C.variant.key_heads + 1) // 2
+        ticket, tickets = ticket - long_tickets, (slots_over(args.slots, 0) - first_short) * PAIRS
+        while ticket < tickets:
+            # No block waits for a short item, so it is safe to claim the next ticket early, which hides the atomic.
+            claim = _claim(args.counters)
+            slot = load_slot(args.slots, first_short + ticket // PAIRS)
+            step_use += _send_short(args, buffers, barriers, item_use, step_use, slot, ticket % PAIRS * 2, C)
+            item_use += 1
+            ticket = uniform(claim) - long_tickets
 
     wait_for_previous(barriers.item_empty, item_use)
     send(buffers.items, item_use, (-1,))

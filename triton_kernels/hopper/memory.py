@@ -40,7 +40,7 @@ class KernelArguments(NamedTuple):
     grad_lse: Any
     delta: Any
     counters: Any
-    """The ticket counters, and then one for each partial `dq`: one past the last key tile to have added to it."""
+    """The ticket counter, and then one for each partial `dq`: one past the last key tile to have added to it."""
     partials: Any
     query_tokens: Any
     key_tokens: Any
@@ -50,6 +50,8 @@ class KernelArguments(NamedTuple):
     """This and the next two are None without dropout."""
     dropout_threshold: Any
     dropout_gain: Any
+    pieces: Any
+    """None if no key tile is ever cut."""
 
 
 class Buffers(NamedTuple):

@@ -12,14 +12,14 @@ from packattn.triton_kernels.words import load_words, store_words
 
 
 class Item(NamedTuple):
-    """One key tile of a long document, or a short document for two key heads. Each consumer takes a half."""
+    """A piece of a long document's key tile, or a short document for two key heads. Each consumer takes a half."""
 
     first_step: Any
     """Its first step's use of the steps' rings. A negative one means that the work is over."""
     first_half_steps: Any
     second_half_steps: Any
-    short: Any
-    """Whether it is a short document. The consumers then take alternate steps, and otherwise the same ones.
+    piece: Any
+    """Its `Piece.row`, or `SHORT` for a short document. The consumers then take alternate steps, and else the same.
 
     In a long item the second consumer may stop sooner, because its keys come later and fewer queries see them.
     """
@@ -56,6 +56,7 @@ WINDOWED = gl.constexpr(256)  # in a tree, some query's window starts past the f
 SKIPPED_SHIFT = gl.constexpr(9)  # in a tree, the bits from here count the key tiles since the last that adds to this dq
 BOTH = gl.constexpr(3)  # both consumers' ACTIVE
 
+SHORT = gl.constexpr(-1)
 WORDS = gl.constexpr(8)  # in a message
 MOVERS = gl.constexpr(2)
 
@@ -94,7 +95,8 @@ def next_item(buffers: Buffers, barriers: Barriers, use: gl.tensor) -> Item:
 @gluon.jit
 def half_keys(item: Item, HALF: gl.constexpr) -> gl.tuple:
     """Where a half's keys lie, as `load_tile` and `store_tile` take it."""
-    return item.batch, item.key_begin + HALF * TILE * (1 - item.short), item.key_end, item.head + HALF * item.short
+    short = (item.piece == SHORT).to(gl.int32)
+    return item.batch, item.key_begin + HALF * TILE * (1 - short), item.key_end, item.head + HALF * short
 
 
 @gluon.jit

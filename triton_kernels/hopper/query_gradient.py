@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from packattn.triton_kernels.compat.gluon import add_to_global, barrier, reinterpret, store_to_global
+from packattn.triton_kernels.fragments import fragment_addresses, load_fragments
 from packattn.triton_kernels.hopper.barriers import Barriers, arrive, stage_of, wait, wait_for_previous
 from packattn.triton_kernels.hopper.config import TILE, Config
 from packattn.triton_kernels.hopper.memory import Buffers, KernelArguments, add_box, store_box, tile_layout
@@ -34,7 +35,7 @@ from packattn.triton_kernels.hopper.messages import (
 )
 from packattn.triton_kernels.hopper.products import parts_of, product_layout, zeros
 
-# A partial panel lies in the order of the registers that hold it, so that each warp moves 512 adjacent bytes at a time.
+# A partial panel lies in the order of the registers that hold it, as fragments.py describes.
 PARTIAL_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2))
 
 
@@ -74,42 +75,18 @@ def _in_register_order(panel: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _cells(COLUMNS: gl.constexpr) -> gl.tuple:
-    rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(COLUMNS)))
-    return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))[None, :]
-
-
-@gluon.jit
-def _partial_addresses(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
-    """For each of a thread's registers, the address of the first of its four."""
+def _load_partial(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
+    COLUMNS: gl.constexpr = _panel_columns(C, PANEL)
     partial = args.partials + (step.tile.to(gl.int64) * C.head_width + PANEL * TILE) * TILE
-    rows, columns = _cells(_panel_columns(C, PANEL))
-    thread = rows // 16 * 32 + rows % 8 * 4 + columns % 8 // 2
-    return (partial + thread * 4 + columns // 8 * 512).to(gl.int64)
-
-
-@gluon.jit
-def _load_partial(addresses: gl.tensor) -> gl.tensor:
-    LOAD: gl.constexpr = "ld.relaxed.gpu.global.v4.f32 {$0, $1, $2, $3}, [$4];"
-    return gl.inline_asm_elementwise(LOAD, "=f,=f,=f,=f,l,l,l,l", [addresses], gl.float32, False, 4)
-
-
-@gluon.jit
-def _has_direct_sums(args: KernelArguments, flags: gl.tensor) -> gl.tensor:
-    return (flags & PRECEDES != 0) & (args.by_row == 0)
-
-
-@gluon.jit
-def _write_direct_sums(INSTRUCTION: gl.constexpr, addresses: gl.tensor, panel: gl.tensor) -> None:
-    CODE: gl.constexpr = INSTRUCTION + ".v4.f32 [$4], {$8, $9, $10, $11};"
-    gl.inline_asm_elementwise(CODE, "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [addresses, panel], gl.int32, False, 4)
+    return load_fragments(fragment_addresses(partial, TILE, COLUMNS, product_layout(COLUMNS)))
 
 
 @gluon.jit
 def _load_rows(args: KernelArguments, step: Step, C: gl.constexpr, PANEL: gl.constexpr) -> gl.tensor:
     V: gl.constexpr = C.variant
-    rows, columns = _cells(_panel_columns(C, PANEL))
-    columns += PANEL * TILE
+    COLUMNS: gl.constexpr = _panel_columns(C, PANEL)
+    rows = gl.arange(0, TILE, gl.SliceLayout(1, product_layout(COLUMNS)))[:, None]
+    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))[None, :] + PANEL * TILE
     tokens = step.begin + rows // C.pack
     offsets = (step.batch * args.query_tokens + tokens) * V.heads + step.head + rows % C.pack
     addresses = args.partials + offsets.to(gl.int64) * V.head_size + columns
@@ -150,7 +127,7 @@ def form_grad_queries(args: KernelArguments, buffers: Buffers, barriers: Barrier
                 if C.has_rows and args.by_row != 0:
                     total = _load_rows(args, step, C, panel)
                 else:
-                    total = _load_partial(_partial_addresses(args, step, C, panel))
+                    total = _load_partial(args, step, C, panel)
             if panel == 0:
                 wait(barriers.scores_full, use)
             if C.halves == 2 and flags & BOTH == BOTH:
@@ -168,15 +145,7 @@ def form_grad_queries(args: KernelArguments, buffers: Buffers, barriers: Barrier
 
             panel_use = use * PANELS + panel
             wait_for_previous(barriers.panel_empty, panel_use)
-            if C.candidates.direct_sums and _has_direct_sums(args, flags):
-                # The mover still passes the turn on, and `panel_full` orders these writes before that.
-                addresses = _partial_addresses(args, step, C, panel)
-                if flags & FOLLOWS:
-                    wait(barriers.turn, use)
-                    _write_direct_sums("red.relaxed.gpu.global.add", addresses, total)
-                else:
-                    _write_direct_sums("st.relaxed.gpu.global", addresses, total)
-            elif flags & PRECEDES:
+            if flags & PRECEDES:
                 if C.has_rows and args.by_row != 0:
                     parts_of(_as_rows(buffers, panel_use), total.shape[1])[0].store(total)
                 else:
@@ -215,7 +184,7 @@ def move_panels(
     use = gl.to_tensor(FIRST_STEP)
     step = next_step(buffers, barriers.step_sent, use)
     while step.flags != 0:
-        counter = args.counters + C.ticket_counters + step.tile
+        counter = args.counters + 1 + step.tile
         if step.flags & FOLLOWS:
             turn = step.key_tile - (step.flags >> SKIPPED_SHIFT) if C.variant.branches else step.key_tile
             while gl.atomic_add(counter, 0, sem="acquire", scope="gpu") != turn:
@@ -234,7 +203,7 @@ def move_panels(
                     add_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
                 else:
                     store_box(args.row_map, _as_rows(buffers, panel_use), place, panel * TILE)
-            elif not C.candidates.direct_sums:
+            else:
                 _move_partial(args, buffers, panel_use, step, row, _panel_columns(C, panel))
             tma.store_wait(0)
             arrive(barriers.panel_empty, panel_use)

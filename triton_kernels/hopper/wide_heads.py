@@ -15,6 +15,7 @@ from packattn.triton_kernels.hopper.consumer import (
     find_exponents,
     find_grad_scores,
     indices,
+    join_item,
     load_by_column,
     load_key_spans,
     narrow,
@@ -104,15 +105,19 @@ def form_one_gradient(
                 total = _add_to_grad_value(args, buffers, barriers, use, own, spans, key_bits, total, C)
             arrive(barriers.step_empty, use)
 
-        place = half_keys(Item(*receive(buffers.items, item_use)), 0)
+        item = Item(*receive(buffers.items, item_use))
+        place = half_keys(item, 0)
         arrive(barriers.item_empty, item_use)
+        stores, total = join_item(args, item, total, HALF * TILE * C.value_width, C)
         if HALF:
-            store_gradient(args.grad_key, own, [part * args.scale for part in total], place, C.head_width)
+            if stores:
+                store_gradient(args.grad_key, own, [part * args.scale for part in total], place, C.head_width)
         else:
             if steps > 0:
                 mbarrier.wait(barriers.keys_read.index(0), key_phase)
                 key_phase ^= 1
-            store_gradient(args.grad_value, own, [gained(args, part) for part in total], place, C.value_width)
+            if stores:
+                store_gradient(args.grad_value, own, [gained(args, part) for part in total], place, C.value_width)
         tma.store_wait(0)
         arrive(barriers.values_empty, 2 * item_use + HALF)
         item_use += 1
