@@ -118,7 +118,9 @@ def prepare_rows(
 ) -> None:
     """The delta pass. `ALSO`, unless it is None, is a function that gets `held`, each tile of rows and `C`."""
     ROWS: tl.constexpr = TILE_BYTES // (V.block * V.element_bytes)
-    program, stride = tl.program_id(0), tl.num_programs(0)
+    # The first program may have listed the pieces, so it takes the last share, which is often empty.
+    stride = tl.num_programs(0)
+    program = tl.where(tl.program_id(0) == 0, stride, tl.program_id(0)) - 1
     spans, tokens, normalisers = inputs.query_spans, token_counts[0], backward.normalisers
     outs = dense(out, tokens, V.heads, V.value_size)
     # Go from the last slot to the first. The next launch starts at the first, and finds its data still in the L2.

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from packattn.triton_kernels.ampere.panels import allocate, counted_from, indices
 from packattn.triton_kernels.ampere.sums import LARGEST_KEY, LARGEST_VALUE, RECORD, Scratch, find_extent
-from packattn.triton_kernels.pieces.tickets import Piece
+from packattn.triton_kernels.pieces.tickets import Piece, steps_of
 from packattn.triton_kernels.plan.slots import Slot, load_spans
 from packattn.triton_kernels.tiles import Backward, Inputs, Rows, key_rows_at, query_rows_at
 from packattn.triton_kernels.words import load_words, store_words
@@ -118,11 +118,10 @@ def plan_walk(call: Call, item: Item, piece: Piece, C: gl.constexpr) -> gl.tuple
     lanes = indices(32, C.lane_layout, 0)
     largest_key = find_extent(call.scratch, slot, item.key_head, lanes, LARGEST_KEY, C)
     largest_value = find_extent(call.scratch, slot, item.key_head, lanes, LARGEST_VALUE, C)
-    if piece.count > 1:
-        rows = gl.cdiv(end - begin, piece.count * C.rows) * C.rows
-        begin = gl.minimum(begin + piece.number * rows, end)
-        end = gl.minimum(begin + rows, end)
-    steps = gl.cdiv(end - begin, C.rows)
+    all_steps = gl.cdiv(end - begin, C.rows)
+    skipped, reached = steps_of(piece, all_steps, C.rows)
+    begin, end = begin + (all_steps - reached) * C.rows, gl.minimum(begin + (all_steps - skipped) * C.rows, end)
+    steps = reached - skipped
     narrow_steps = gl.where(half_begin < end, gl.maximum(half_begin - begin, 0) // C.rows, steps)
     return Walk(begin, end, inner_begin, inner_end, largest_key, largest_value), narrow_steps, steps
 

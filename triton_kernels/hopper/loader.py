@@ -29,7 +29,7 @@ from packattn.triton_kernels.hopper.messages import (
     uniform,
 )
 from packattn.triton_kernels.huge_scores import LARGEST_SCALED_LSE
-from packattn.triton_kernels.pieces.tickets import Piece, count_pieces, find_piece
+from packattn.triton_kernels.pieces.tickets import Piece, count_pieces, find_piece, steps_of
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
 from packattn.triton_kernels.weights import LOG2E
 
@@ -121,10 +121,7 @@ def _send_long(
     piece: Piece,
     C: gl.constexpr,
 ) -> gl.tensor:
-    """Send a piece of a key tile and its steps, from its last queries to its first. Returns the number of steps.
-
-    A tile's pieces take its steps in rotation. So together they pass each `dq` on sooner than a whole tile would.
-    """
+    """Send a piece of a key tile and its steps, from its last queries to its first. Returns the number of steps."""
     key_tile, head = piece.key_tile, piece.key_head
     first_key = slot.key_begin + key_tile * C.keys
     keys = gl.minimum(slot.key_end - first_key, C.keys)
@@ -148,7 +145,8 @@ def _send_long(
     # The second consumer takes every step in which some query sees past the first one's keys, even in a later tile.
     is_shared = (any_from < any_to) & (second_from < gl.minimum(last_begin + C.tokens, slot.query_end))
     shared_steps = gl.where(is_shared, high - (second_from - slot.query_begin) // C.tokens, 0) * C.group_packs
-    steps, shared_steps = [gl.cdiv(count - piece.number, piece.count) for count in (steps, shared_steps)]
+    skipped, reached = steps_of(piece, steps, TILE)
+    steps, shared_steps = reached - skipped, gl.maximum(gl.minimum(shared_steps, reached) - skipped, 0)
     item = Item(step_use, steps, shared_steps, gl.to_tensor(piece.row), slot.batch, head, first_key, slot.key_end)
     _send_item(args, buffers, barriers, item_use, item, C)
 
@@ -157,7 +155,7 @@ def _send_long(
     last_tile = (slot.batch * args.query_tokens + slot.query_begin) // C.tokens + high - 1
     last_tile += ((slot.batch.to(gl.int64) * args.key_tokens + slot.key_begin) // C.keys).to(gl.int32)
     for index in range(steps):
-        in_tile = index * piece.count + piece.number
+        in_tile = skipped + index
         back, pack = in_tile // C.group_packs, head * C.group_packs + in_tile % C.group_packs
         begin = last_begin - back * C.tokens
         end = gl.minimum(begin + C.tokens, slot.query_end)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from packattn.triton_kernels.pieces.rule import BUDGET_KEYS, WORDS, Pieces
-from packattn.triton_kernels.pieces.tickets import first_tuned_slot, row_of
+from packattn.triton_kernels.pieces.tickets import LONGEST_STEP, first_tuned_slot, row_of
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
 
 BLOCK = tl.constexpr(256)
@@ -17,6 +17,8 @@ LONGEST_WHOLE = tl.constexpr(2048)
 SHORTEST_IN_TREE = tl.constexpr(768)
 # A tile's last piece reads the others' sums one after another.
 MOST_PIECES = tl.constexpr(32)
+# Up to this many key tiles, and this many over all key heads, a pack's documents take turns. More would crowd the L2.
+FEW_TILES, FEW_ITEMS = tl.constexpr(64), tl.constexpr(256)
 
 # For each key tile, `totals` holds these of all the tiles before it.
 ROWS, PIECES = tl.constexpr(0), tl.constexpr(1)
@@ -37,12 +39,12 @@ def _accumulate(
 
 
 @triton.jit
-def _read_block(slots: tl.tensor, start: tl.tensor, end: tl.tensor, S: tl.constexpr) -> tuple:
+def _read_block(slots: tl.tensor, start: tl.tensor, end: tl.tensor, TILES: tl.constexpr, S: tl.constexpr) -> tuple:
     """Some key tiles, whether each exists, their slots, and their places in their documents."""
     SLOT_TILES: tl.constexpr = SLOT_TOKENS // S.keys
-    tiles = tl.minimum(start + tl.arange(0, BLOCK), end - 1)
+    tiles = tl.minimum(start + tl.arange(0, TILES), end - 1)
     slot = load_slot(slots, tiles // SLOT_TILES)
-    return tiles, start + tl.arange(0, BLOCK) < end, slot, tiles - slot.first_slot * SLOT_TILES
+    return tiles, start + tl.arange(0, TILES) < end, slot, tiles - slot.first_slot * SLOT_TILES
 
 
 @triton.jit
@@ -55,14 +57,45 @@ def _read_totals(pieces: Pieces, tiles: tl.tensor, slot: Slot, WHICH: tl.constex
 
 
 @triton.jit
-def _count_pieces(slot: Slot, is_tree: tl.tensor, rows: tl.tensor, all_rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """`rows` are those of each tile's walk, and `all_rows` those of all its document's walks."""
+def _cut(pieces: Pieces, slots: tl.tensor, tiles: tl.tensor, slot: Slot, S: tl.constexpr) -> tuple:
+    """How many pieces each tile has, and their length in rows."""
+    totals = _read_totals(pieces, tiles, slot, ROWS, S)
+    rows, all_rows, is_tree = totals[1].to(tl.int32), totals[3], slot.first_slot < tl.load(slots)
     tokens = tl.minimum(slot.query_end - slot.query_begin, slot.key_end - slot.key_begin)
     sums = tokens.to(tl.int64) * tl.where(is_tree, S.tree_budget, S.budget) // BUDGET_KEYS
     # A tile has at most `rows / length` partial sums, so the document has at most `sums`.
-    length = all_rows // (tl.minimum(sums, S.most_sums) + 1) + 1
-    length = tl.maximum(tl.minimum(length, rows).to(tl.int32), tl.where(is_tree, SHORTEST_IN_TREE, LONGEST_WHOLE))
-    return tl.where(rows > LONGEST_WHOLE, tl.minimum((rows.to(tl.int32) - 1) // length + 1, MOST_PIECES), 1)
+    length = tl.minimum(all_rows // (tl.minimum(sums, S.most_sums) + 1) + 1, rows).to(tl.int32)
+    length = tl.maximum(tl.maximum(length, rows // MOST_PIECES), tl.where(is_tree, SHORTEST_IN_TREE, LONGEST_WHOLE))
+    length = tl.cdiv(length, LONGEST_STEP) * LONGEST_STEP
+    # A rest of under a quarter of the length joins its neighbour.
+    return tl.where(rows > LONGEST_WHOLE, tl.maximum((rows - length // 4 - 1) // length + 1, 1), 1), length
+
+
+@triton.jit
+def _write_rows(
+    pieces: Pieces, slots: tl.tensor, start: tl.tensor, end: tl.tensor, sums: tl.tensor, FEW: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """List the pieces of a block of tiles. `sums` counts the partial sums before it, and the result those up to its end."""
+    V: tl.constexpr = S.variant
+    SLOT_TILES: tl.constexpr = SLOT_TOKENS // S.keys
+    tiles, real, slot, key_tiles = _read_block(slots, start, end, FEW_TILES if FEW else BLOCK, S)
+    before, counts, document_before, document_counts = [
+        total.to(tl.int32) for total in _read_totals(pieces, tiles, slot, PIECES, S)
+    ]
+    counts, length = tl.where(real, counts, 0), _cut(pieces, slots, tiles, slot, S)[1]
+    if FEW:
+        # A long walk that started last would outlast all the others. So these go by the tiles that their documents have
+        # left, which keeps each document's order. The tickets then treat each tile as a document.
+        ranks = tl.arange(0, FEW_TILES) - (slot.slot_count * SLOT_TILES - key_tiles) * FEW_TILES
+        before = tl.sum(tl.where(ranks[None, :] < ranks[:, None], counts[None, :], 0), 1)
+        document_before, document_counts = before, counts
+    own_sums = tl.maximum(counts - 1, 0)
+    first_sums = sums + tl.cumsum(own_sums, 0) - own_sums
+    for number in range(tl.max(counts)):
+        words = tiles // SLOT_TILES, 1 + document_before, document_counts, key_tiles, number, counts, first_sums, length
+        for word in tl.static_range(WORDS):
+            tl.store(row_of(pieces, 1 + before + number, V) + word, words[word], number < counts)
+    return sums + tl.sum(own_sums)
 
 
 @triton.jit
@@ -70,13 +103,12 @@ def list_pieces(pieces: Pieces, slots: tl.tensor, key_spans: tl.tensor, key_toke
     V: tl.constexpr = S.variant
     SLOT_TILES: tl.constexpr = SLOT_TOKENS // S.keys
     begin, end = first_tuned_slot(slots, V) * SLOT_TILES, slots_over(slots, S.short) * SLOT_TILES
-    tree_tiles = tl.load(slots) * SLOT_TILES
     tl.store(_total(pieces, begin, ROWS) + tl.arange(0, 2), 0)
 
     # 1. The rows of each tile's walk
     all_rows = tl.zeros([], tl.int64)
     for start in range(begin, end, BLOCK):
-        tiles, real, slot, key_tiles = _read_block(slots, start, end, S)
+        tiles, real, slot, key_tiles = _read_block(slots, start, end, BLOCK, S)
         first_key = slot.key_begin + key_tiles * S.keys
         has_keys, last_key = first_key < slot.key_end, tl.minimum(first_key + S.keys, slot.key_end) - 1
         first = load_spans(key_spans, slot.batch, key_tokens, first_key, has_keys)[0]
@@ -90,9 +122,8 @@ def list_pieces(pieces: Pieces, slots: tl.tensor, key_spans: tl.tensor, key_toke
     # 2. Its pieces
     listed = tl.zeros([], tl.int32)
     for start in range(begin, end, BLOCK):
-        tiles, real, slot, key_tiles = _read_block(slots, start, end, S)
-        rows = _read_totals(pieces, tiles, slot, ROWS, S)
-        counts = _count_pieces(slot, tiles < tree_tiles, rows[1], rows[3], S)
+        tiles, real, slot, key_tiles = _read_block(slots, start, end, BLOCK, S)
+        counts = _cut(pieces, slots, tiles, slot, S)[0]
         has_keys = slot.key_begin + key_tiles * S.keys < slot.key_end
         listed = _accumulate(pieces, tiles, real, tl.where(has_keys, counts, 0), listed, PIECES)
     tl.store(pieces.table, listed)
@@ -104,15 +135,8 @@ def list_pieces(pieces: Pieces, slots: tl.tensor, key_spans: tl.tensor, key_toke
 
     # 3. Their rows of the table
     sums = tl.zeros([], tl.int32)
-    for start in range(begin, end, BLOCK):
-        tiles, real, slot, key_tiles = _read_block(slots, start, end, S)
-        before, counts, document_before, document_counts = [
-            total.to(tl.int32) for total in _read_totals(pieces, tiles, slot, PIECES, S)
-        ]
-        own_sums = tl.where(real, tl.maximum(counts - 1, 0), 0)
-        first_sums = sums + tl.cumsum(own_sums, 0) - own_sums
-        for number in range(tl.max(counts)):
-            record = tiles // SLOT_TILES, 1 + document_before, document_counts, key_tiles, number, counts, first_sums
-            for word in tl.static_range(WORDS):
-                tl.store(row_of(pieces, 1 + before + number, V) + word, record[word], real & (number < counts))
-        sums += tl.sum(own_sums)
+    if end - begin > min(FEW_TILES, FEW_ITEMS // V.key_heads):
+        for start in range(begin, end, BLOCK):
+            sums = _write_rows(pieces, slots, start, end, sums, False, S)
+    elif begin < end:
+        _write_rows(pieces, slots, begin, end, sums, True, S)

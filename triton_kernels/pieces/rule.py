@@ -31,7 +31,9 @@ NUMBER = tl.constexpr(4)
 COUNT = tl.constexpr(5)
 FIRST_SUM = tl.constexpr(6)
 """The partial sum of the key tile's first piece."""
-WORDS = tl.constexpr(7)
+LENGTH = tl.constexpr(7)
+"""The rows in each piece of the key tile but the first, which has the rest."""
+WORDS = tl.constexpr(8)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,12 +14,16 @@ from packattn.triton_kernels.pieces.rule import (
     DOCUMENT_PIECES,
     DOCUMENT_ROW,
     KEY_TILE,
+    LENGTH,
     NUMBER,
     SLOT,
     WORDS,
     Pieces,
 )
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, load_slot, slots_over
+
+LONGEST_STEP = tl.constexpr(64)
+"""A piece's length is a multiple of this many rows."""
 
 
 class Piece(NamedTuple):
@@ -29,6 +33,7 @@ class Piece(NamedTuple):
     number: tl.tensor
     count: tl.tensor
     """The pieces of this key tile."""
+    length: tl.tensor
     row: tl.tensor
     """Its row of the table, or 0 if it is the whole tile."""
 
@@ -80,8 +85,22 @@ def find_piece(
     index, width = index - first_head * count, tl.minimum(section, V.key_heads - first_head)
     key_head, place = first_head + index % width, index // width
     if pieces is None:
-        return slot, Piece(key_head, place, 0, 1, 0)
+        return slot, Piece(key_head, place, 0, 1, 0, 0)
     else:
         row = 1 + before + place
-        key_tile, number, siblings = [tl.load(row_of(pieces, row, V) + word) for word in (KEY_TILE, NUMBER, COUNT)]
-        return slot, Piece(key_head, key_tile, number, siblings, tl.where(siblings > 1, row, 0))
+        words = row_of(pieces, row, V)
+        key_tile, number, siblings, length = [tl.load(words + word) for word in (KEY_TILE, NUMBER, COUNT, LENGTH)]
+        return slot, Piece(key_head, key_tile, number, siblings, length, tl.where(siblings > 1, row, 0))
+
+
+@triton.jit
+def steps_of(piece: Piece, steps: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """The span of a piece among its tile's steps of `ROWS` rows, which are counted back from the tile's last query.
+
+    Causal tiles all end at the same query. So their pieces cover the same rows at the same time, and share them in the
+    L2. The first piece has the odd length, so that the last, which waits for it, is not the shorter.
+    """
+    tl.static_assert(LONGEST_STEP % ROWS == 0, "a piece must be whole steps")
+    length = piece.length // ROWS
+    begin = tl.minimum((piece.count - 1 - piece.number) * length, steps)
+    return begin, tl.where(piece.number == 0, steps, tl.minimum(begin + length, steps))
