@@ -47,6 +47,8 @@ SHARED_KB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 LARGEST_HALF = 64
 LARGEST_SECTION = 8
 MOST_QUERY_REGISTERS = 32
+# A multiprocessor has registers for this many warps of the main kernel.
+RESIDENT_WARPS = 8
 ROW_WORDS = 6  # a row's record and normalisers
 
 
@@ -136,5 +138,13 @@ def configure(variant: Variant) -> Config:
         value_panels=value_width // panel,
         section=max(size for size in range(1, LARGEST_SECTION + 1) if variant.key_heads % size == 0),
         short=short,
-        split=choose_split(variant, settings.keys, short, key_width + value_width, token_bytes),
+        split=choose_split(
+            variant,
+            settings.keys,
+            short,
+            key_width + value_width,
+            token_bytes,
+            blocks=RESIDENT_WARPS // settings.warps,
+            tapers=True,
+        ),
     )

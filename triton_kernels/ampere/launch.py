@@ -6,7 +6,7 @@ from packattn.attention.arguments import Arguments, Gradients, Upstream
 from packattn.core import machine
 from packattn.core.replay import empty
 from packattn.triton_kernels import delta
-from packattn.triton_kernels.ampere.config import configure
+from packattn.triton_kernels.ampere.config import RESIDENT_WARPS, configure
 from packattn.triton_kernels.ampere.kernel import ampere_backward_kernel
 from packattn.triton_kernels.ampere.passes import finish_sums_kernel, start_sums_kernel
 from packattn.triton_kernels.ampere.sums import EXTENTS, RECORD, Scratch
@@ -16,8 +16,6 @@ from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.portable.table import tiles_for
 from packattn.triton_kernels.variant import Variant
 
-# A multiprocessor has registers for this many warps of the main kernel.
-RESIDENT_WARPS = 8
 START_OPTIONS = delta.OPTIONS | {"num_warps": 8, "maxnreg": 128}
 
 

@@ -142,7 +142,13 @@ def configure(variant: Variant) -> Config:
         parks_weights=variant.softcap or variant.dropout,
         registers=settings.registers,
         split=choose_split(
-            variant, keys, short, head_width + value_width, _token_bytes(variant, head_width, pack, keys)
+            variant,
+            keys,
+            short,
+            head_width + value_width,
+            _token_bytes(variant, head_width, pack, keys),
+            blocks=1,
+            tapers=False,
         ),
         one_pass_starts=halves == 2 and not (variant.cuts or variant.dropout),
     )

@@ -65,6 +65,11 @@ def _cut(pieces: Pieces, slots: tl.tensor, tiles: tl.tensor, slot: Slot, S: tl.c
     sums = tokens.to(tl.int64) * tl.where(is_tree, S.tree_budget, S.budget) // BUDGET_KEYS
     # A tile has at most `rows / length` partial sums, so the document has at most `sums`.
     length = tl.minimum(all_rows // (tl.minimum(sums, S.most_sums) + 1) + 1, rows).to(tl.int32)
+    if S.tapers:
+        # A causal document's first tile is twice the mean, and has as many pieces either way.
+        all_tiles = tl.maximum(tl.cdiv(slot.key_end - slot.key_begin, S.keys), 1)
+        count = tl.minimum(sums // all_tiles, tl.maximum(2 * S.most_sums - 1, 0) // all_tiles).to(tl.int32) + 1
+        length = tl.where(is_tree, length, tl.cdiv(rows, count))
     length = tl.maximum(tl.maximum(length, rows // MOST_PIECES), tl.where(is_tree, SHORTEST_IN_TREE, LONGEST_WHOLE))
     length = tl.cdiv(length, LONGEST_STEP) * LONGEST_STEP
     # A rest of under a quarter of the length joins its neighbour.
@@ -73,7 +78,13 @@ def _cut(pieces: Pieces, slots: tl.tensor, tiles: tl.tensor, slot: Slot, S: tl.c
 
 @triton.jit
 def _write_rows(
-    pieces: Pieces, slots: tl.tensor, start: tl.tensor, end: tl.tensor, sums: tl.tensor, FEW: tl.constexpr, S: tl.constexpr
+    pieces: Pieces,
+    slots: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    sums: tl.tensor,
+    FEW: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
     """List the pieces of a block of tiles. `sums` counts the partial sums before it, and the result those up to its end."""
     V: tl.constexpr = S.variant

@@ -15,8 +15,8 @@ BUDGET_KEYS = tl.constexpr(2048)
 """A *budget* is the partial sums that a document may have for each key head and this many keys."""
 # With this many key heads and tiles of 128 keys, whole tiles keep a card busy on a pack of 4,096 tokens.
 ENOUGH_KEY_HEADS = 8
-# A document needs no more items than fill a card one and a half times.
-ENOUGH_ITEMS = 192
+# A document needs no more partial sums than a card has multiprocessors.
+ENOUGH_ITEMS = 128
 # An eighth of the memory bound is left for the plan and the words of each row.
 USABLE_MEMORY = 7 / 8
 
@@ -50,6 +50,12 @@ class Split:
     """The budget of a tree with branches. It is never the smaller, and it is 0 if nothing is ever cut."""
     most_sums: int
     """For a document and key head, whatever its budget."""
+    tapers: bool
+    """Whether a regular document's tiles all have one number of pieces, and not one length.
+
+    Its items then shorten from the first ticket to the last, which fills a card best. But a tile's pieces no longer
+    cover the same rows as the next one's, so this is no good where tiles wait for each other.
+    """
 
     def sums(self, query_tokens: int, key_tokens: int) -> int:
         """The most floats of partial sums that any packing of these tokens needs."""
@@ -74,16 +80,18 @@ def scratch_room(variant: Variant, query_tokens: int, key_tokens: int) -> float:
     return USABLE_MEMORY * 2 * rows * (variant.head_size + variant.value_size) * variant.element_bytes
 
 
-def choose_split(variant: Variant, keys: int, short: int, width: int, token_bytes: float) -> Split:
-    """`token_bytes` is the kernel's other scratch for a token of self-attention."""
+def choose_split(
+    variant: Variant, keys: int, short: int, width: int, token_bytes: float, *, blocks: int, tapers: bool
+) -> Split:
+    """`token_bytes` is the kernel's other scratch for a token of self-attention, and `blocks` share a multiprocessor."""
     # These count partial sums for each key tile. With `n` of them, a causal document's first tile has `2 * n` pieces.
     room = max(scratch_room(variant, 1, 1) - token_bytes, 0) / (4 * variant.key_heads * width)
     wanted = ENOUGH_KEY_HEADS / variant.key_heads * keys / SLOT_TOKENS / 2
-    regular = min(wanted, variant.group / 4, room)
-    regular = regular if regular > 1 / 2 else 0
+    regular = min(wanted, variant.group / 4)
+    regular = min(1.75 * regular, room) if min(regular, room) > 1 / 2 else 0
     tree = min(max(2 * wanted, 1), 4, room) if variant.branches else 0
     budgets = (int(each * BUDGET_KEYS.value / keys) for each in (regular, max(regular, tree)))
-    return Split(variant, keys, short, width, *budgets, ENOUGH_ITEMS // variant.key_heads)
+    return Split(variant, keys, short, width, *budgets, blocks * ENOUGH_ITEMS // variant.key_heads, tapers)
 
 
 def allocate_pieces(arguments: Arguments, split: Split) -> Pieces | None:
