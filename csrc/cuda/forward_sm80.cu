@@ -1,8 +1,11 @@
-// The forward on sm_80 and later, with mma.sync. Values are copied in during the product with the keys, and the next
-// keys during the product with the values, so one buffer of each is enough.
+// The forward on sm_80 and later, with mma.sync. Where the card has room for two stages of keys and values, the next
+// tile's are copied in during all of this one's work, and a tile takes one barrier. With one stage, values are copied in
+// during the product with the keys, and the next keys during the product with the values. The bits are the same.
 //
 // Past head size 256 two warps share each row, as split.cuh describes. Queries, keys and values then do not fit shared
 // memory together, so the queries move on to registers and leave their buffer to the values and the partial scores.
+#include <algorithm>
+
 #include "cuda/builds.cuh"
 #include "cuda/dropout.cuh"
 #include "cuda/launch.cuh"
@@ -32,21 +35,27 @@ struct Params {
   Tiling tiling;
   int* tickets;
   DropoutRate dropout;
+  bool two_stages;
 };
 
 template <class C>
 struct Shared {
   static constexpr int kValueBytes = C::kKeys * C::kValueSize * 2;
+  struct Stage {
+    alignas(128) uint8_t keys[C::kKeys * C::kHeadSize * 2];
+    uint8_t values_unless_split[C::kSplit > 1 ? 1 : kValueBytes];
+  };
 
   uint8_t rows[C::kRows * C::kHeadSize * 2];  // the queries, and then the output
-  uint8_t keys[C::kKeys * C::kHeadSize * 2], values_unless_split[C::kSplit > 1 ? 1 : kValueBytes];
-  static_assert(sizeof(rows) % 128 == 0 && sizeof(keys) % 128 == 0 && kValueBytes % 128 == 0, "for `Cursor`");
+  static_assert(sizeof(Stage::keys) % 128 == 0, "for `Cursor`");
   static_assert(kValueBytes + sizeof(PartialScores<C>) <= sizeof(rows));
   // Kept here because the main loop needs every register.
   Tile tile;
   Schedule<C> schedules[Schedule<C>::kLanes];
+  Stage stages[2];  // last, so that a launch can leave out the second
 
-  __device__ uint8_t* values() { return C::kSplit > 1 ? rows : values_unless_split; }
+  __device__ uint8_t* keys(int stage) { return stages[stage].keys; }
+  __device__ uint8_t* values(int stage) { return C::kSplit > 1 ? rows : stages[stage].values_unless_split; }
   __device__ PartialScores<C>& partial_scores() { return *reinterpret_cast<PartialScores<C>*>(rows + kValueBytes); }
 };
 
@@ -208,6 +217,7 @@ __device__ void multiply_values(float (&out)[C::kBands][C::kOwnValueSize / 2],
 
 template <class C>
 __device__ void attend(const Params& params, Shared<C>& shared) {
+  using Element = C::Element;
   const Tile& tile = shared.tile;
   const Attention& attention = params.attention;
   const Sizes& sizes = attention.sizes;
@@ -224,41 +234,57 @@ __device__ void attend(const Params& params, Shared<C>& shared) {
     softmax[band].start(attention, params.tiling, tile, part, row_in_part + 16 * band);
     dropout[band].start(attention, params.tiling, tile, part, row_in_part + 16 * band);
   }
+  const bool two_stages = C::kSplit == 1 && params.two_stages;
+  auto copy_values = [&](int stage, int first_key) {
+    copy_keys<C, C::kValueSize>(shared.values(stage), tile, attention.value, sizes.value_size, first_key);
+  };
+  auto start_tile = [&](int stage, int first_key) {
+    copy_keys<C, C::kHeadSize>(shared.keys(stage), tile, attention.key, sizes.head_size, first_key);
+    if (two_stages) copy_values(stage, first_key);
+  };
   if (tile.keys.size() > 0) {
     for_each_row_chunk<C, C::kOwnHeadSize>(params, shared, attention.query, sizes.head_size, share, copy_async);
-    copy_keys<C, C::kHeadSize>(shared.keys, tile, attention.key, sizes.head_size, tile.keys.begin);
+    start_tile(0, tile.keys.begin);
     queries.keep();
   }
 
 #pragma unroll 1
-  for (int first_key = tile.keys.begin, next_key; first_key < tile.keys.end; first_key = next_key) {
-    // The scores, while the values arrive.
+  for (int first_key = tile.keys.begin, next_key, stage = 0; first_key < tile.keys.end;
+       first_key = next_key, stage ^= two_stages) {
+    auto start_next_tile = [&](int next_stage) {
+      next_key = first_key + C::kKeys;
+      if (next_key >= tile.keys.end) return;
+      next_key = first_key + tiles_to_next<C, 1>(attention, tile, first_key) * C::kKeys;
+      start_tile(next_stage, next_key);
+    };
+
+    // The scores.
     float scores[C::kBands][C::kKeys / 2] = {};
     wait_for_copies();
     __syncthreads();
-    copy_keys<C, C::kValueSize>(shared.values(), tile, attention.value, sizes.value_size, first_key);
-    if (has_rows) multiply_keys<C>(scores, queries, shared.keys, share, sizes.head_size);
+    two_stages ? start_next_tile(stage ^ 1) : copy_values(0, first_key);
+    if (has_rows) multiply_keys<C>(scores, queries, shared.keys(stage), share, sizes.head_size);
     if constexpr (C::kSplit > 1) shared.partial_scores().put(share.first_panel, share.first_row, scores[0]);
 
-    // The weights and their product with the values, while the next keys arrive.
-    wait_for_copies();
-    __syncthreads();
-    next_key = first_key + C::kKeys;
-    if (next_key < tile.keys.end) {
-      next_key = first_key + tiles_to_next<C, 1>(attention, tile, first_key) * C::kKeys;
-      copy_keys<C, C::kHeadSize>(shared.keys, tile, attention.key, sizes.head_size, next_key);
+    // The weights and their product with the values.
+    if (!two_stages) {
+      wait_for_copies();
+      __syncthreads();
+      start_next_tile(0);
     }
     if (!has_rows) continue;
     if constexpr (C::kSplit > 1) shared.partial_scores().add(1 - share.first_panel, share.first_row, scores[0]);
     const KeyEnds<C, C::kKeys> ends(attention, tile, first_key);
     uint32_t weights[C::kBands][C::kKeys / 4];
+    if (!Softmax::weigh_quickly<Element, C::kBands>(softmax, attention, scores, first_key, ends, weights[0])) {
 #pragma unroll
-    for (int band = 0; band < C::kBands; ++band) {
-      softmax[band].template extend<typename C::Element>(attention, scores[band], first_key, ends, weights[band],
-                                                         out[band]);
-      dropout[band].template drop<C::kKeys>(attention, params.dropout, first_key, weights[band]);
+      for (int band = 0; band < C::kBands; ++band)
+        softmax[band].template reweigh<Element>(attention, scores[band], first_key, ends, weights[band], out[band]);
     }
-    multiply_values<C>(out, weights, shared.values(), share, sizes.value_size);
+#pragma unroll
+    for (int band = 0; band < C::kBands; ++band)
+      dropout[band].template drop<C::kKeys>(attention, params.dropout, first_key, weights[band]);
+    multiply_values<C>(out, weights, shared.values(stage), share, sizes.value_size);
   }
   if constexpr (C::kSplit > 1) __syncthreads();  // the last values lie where the output goes
   if (!has_rows) return;
@@ -268,7 +294,7 @@ __device__ void attend(const Params& params, Shared<C>& shared) {
 #pragma unroll
   for (int band = 0; band < C::kBands; ++band) {
     uint32_t pairs[C::kOwnValueSize / 4];
-    softmax[band].template finish<typename C::Element>(attention, params.tiling, tile, part, row_in_part + 16 * band,
+    softmax[band].template finish<Element>(attention, params.tiling, tile, part, row_in_part + 16 * band,
                                                        out[band], Dropout<C>::gain(params.dropout), pairs);
 #pragma unroll
     for (int i = 0; i < C::kOwnValueSize / 4; ++i)
@@ -309,12 +335,17 @@ __global__ __launch_bounds__(C::kThreads,
 void forward_sm80(const Attention& attention, const Launch& launch) {
   dispatch(attention, launch, [&]<class B>() {
     using C = Config<B>;
-    constexpr int kFootprint = sizeof(Shared<C>) + kReservedSharedBytes;
+    constexpr int kTwoStages = sizeof(Shared<C>), kOneStage = kTwoStages - sizeof(typename Shared<C>::Stage);
+    constexpr int kFootprint = kOneStage + kReservedSharedBytes;
     static_assert(kFootprint * (C::kHeadSize <= 128 ? 2 : 1) <= 100 << 10, "sm_86, sm_89 and sm_120 have no more");
     static_assert(kFootprint * C::kBlocksPerProcessor <= 164 << 10, "an A100 has no more");
+    int room;
+    check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerMultiprocessor, launch.device));
+    const int blocks = std::min(C::kBlocksPerProcessor, room / kFootprint);
+    const bool two_stages = C::kSplit == 1 && blocks * (kTwoStages + kReservedSharedBytes) <= room;
     const Params params{attention, Tiling(attention.sizes, C::kParts, launch.branches), launch.tickets,
-                        DropoutRate(attention.dropout_p)};
-    launch_persistent(forward_kernel<C>, C::kThreads, sizeof(Shared<C>), C::kBlocksPerProcessor, launch, params);
+                        DropoutRate(attention.dropout_p), two_stages};
+    launch_persistent(forward_kernel<C>, C::kThreads, two_stages ? kTwoStages : kOneStage, blocks, launch, params);
   });
 }
 

@@ -4,7 +4,6 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -35,11 +34,6 @@ void launch_persistent(void (*kernel)(Arguments...), int threads, int shared_byt
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   int processors;
   check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, launch.device));
-  if (blocks_per_processor > 1) {
-    int room;
-    check(cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerMultiprocessor, launch.device));
-    blocks_per_processor = std::min(blocks_per_processor, room / (shared_bytes + kReservedSharedBytes));
-  }
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   check(cudaMemsetAsync(launch.tickets, 0, sizeof(int32_t), stream));
   kernel<<<processors * blocks_per_processor, threads, shared_bytes, stream>>>(arguments...);

@@ -105,15 +105,28 @@ class Schedule {
   }
 
  private:
-  // A document of several slots has a ticket for each tile. A document of one has a ticket for each pack of heads.
-  __device__ bool take_ticket(const Attention& attention, const Tiling& tiling, int* tickets) {
+  // Where the long documents' slots end. Those of several slots are long. So is a shorter class whose tickets would
+  // have over two tiles, if too few follow it to keep the other blocks busy meanwhile.
+  __device__ static int end_of_long(const Plan& plan, const Tiling& tiling) {
     constexpr int kLastLongClass = kClasses - 5;
     static_assert(16 << (kClasses - 2 - kLastLongClass) == kSlotTokens);
+    const int all = __ldg(plan.class_ends + kClasses - 1);
+    int end = __ldg(plan.class_ends + kLastLongClass);
+#pragma unroll
+    for (int shorter = 0; shorter < 2; ++shorter) {
+      const int next = __ldg(plan.class_ends + kLastLongClass + 1 + shorter);
+      if (kSlotTokens >> shorter > 2 * tiling.tile_tokens && (all - next) * tiling.packs < 2 * gridDim.x) end = next;
+    }
+    return end;
+  }
+
+  // A long document has a ticket for each tile. A short one has a ticket for each pack of heads.
+  __device__ bool take_ticket(const Attention& attention, const Tiling& tiling, int* tickets) {
     const Plan& plan = attention.plan;
     const bool claims = lane_index() == 0;
     if (claims && !claimed_) claim_ = atomicAdd(tickets, 1);
     const int long_begin = has_branches<C>(tiling) ? 0 : __ldg(plan.class_ends);
-    const int long_end = __ldg(plan.class_ends + kLastLongClass);
+    const int long_end = end_of_long(plan, tiling);
     const int short_slots = __ldg(plan.class_ends + kClasses - 1) - long_end;
     const int ticket = gridDim.x + __shfl_sync(kAllLanes, claim_, 0);
     const int short_ticket = ticket - (long_end - long_begin) * tiling.slot_tickets;

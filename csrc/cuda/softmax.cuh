@@ -82,10 +82,58 @@ class Softmax {
   template <class Element, int kCount, class C, int kOutCount>
   __device__ void extend(const Attention& attention, float (&scores)[kCount], int first_key,
                          const KeyEnds<C, 2 * kCount>& ends, uint32_t* pairs, float (&out)[kOutCount]) {
-    if (weigh_quickly<Element>(attention, scores, first_key, ends, pairs)) return;
+    if (weigh_quickly<Element, 1>(this, attention, &scores, first_key, ends, pairs)) return;
+    reweigh<Element>(attention, scores, first_key, ends, pairs, out);
+  }
+
+  // The same, whatever the tile holds.
+  template <class Element, int kCount, class C, int kOutCount>
+  __device__ void reweigh(const Attention& attention, float (&scores)[kCount], int first_key,
+                          const KeyEnds<C, 2 * kCount>& ends, uint32_t* pairs, float (&out)[kOutCount]) {
     weigh(attention, scores, first_key, ends);
     rescale(out);
     pack_weights<Element>(scores, pairs);
+  }
+
+  // Gives the weights of a warp's bands relative to their maxima as they stand, which spares the search for new ones and
+  // the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows a maximum.
+  template <class Element, int kBands, int kCount, class C>
+  __device__ static bool weigh_quickly(Softmax* bands, const Attention& attention, const float (*scores)[kCount],
+                                       int first_key, const KeyEnds<C, 2 * kCount>& ends, uint32_t* pairs) {
+    const float scale = attention.scale * kLog2E;
+    float shift[kBands][2], sums[kBands][2];
+    bool plain = attention.softcap == 0, outgrown = false;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      plain &= bands[band].sees_all(first_key, 2 * kCount);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        shift[band][half] = bands[band].max_[half] * scale;
+        plain &= (fabsf(shift[band][half]) <= kLargestShift) | !bands[band].real_[half];
+      }
+    }
+    if (!__all_sync(kAllLanes, plain)) return false;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band)
+      if (C::kBranches && bands[band].is_cut(ends)) return false;
+
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const int half = half_of(i);
+        const float low = exp2_approx(fmaf(scores[band][i], scale, -shift[band][half])),
+                    high = exp2_approx(fmaf(scores[band][i + 1], scale, -shift[band][half]));
+        sums[band][half] = i < 4 ? low + high : sums[band][half] + (low + high);
+        pairs[(band * kCount + i) / 2] = pack<Element>(low, high);
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) outgrown |= bands[band].real_[half] & (sums[band][half] > kLargestSum);
+    }
+    if (__any_sync(kAllLanes, outgrown)) return false;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) bands[band].sum_[0] += sums[band][0], bands[band].sum_[1] += sums[band][1];
+    return true;
   }
 
   // Adds the sinks, writes the rows' lse, and gives the normalised output, times `gain`, as pairs of elements.
@@ -116,31 +164,6 @@ class Softmax {
 
  private:
   static constexpr float kLargestShift = 256, kLargestSum = 256;
-
-  // Does the work of `weigh` and `pack_weights` relative to the maximum as it stands, which spares the search for a new
-  // one and the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows that maximum.
-  template <class Element, int kCount, class C>
-  __device__ bool weigh_quickly(const Attention& attention, const float (&scores)[kCount], int first_key,
-                                const KeyEnds<C, 2 * kCount>& ends, uint32_t* pairs) {
-    const float scale = attention.scale * kLog2E, shift[] = {max_[0] * scale, max_[1] * scale};
-    auto is_modest = [&](int half) { return fabsf(shift[half]) <= kLargestShift || !real_[half]; };
-    if (!__all_sync(kAllLanes,
-                    sees_all(first_key, 2 * kCount) && is_modest(0) && is_modest(1) && attention.softcap == 0))
-      return false;
-    if (C::kBranches && is_cut(ends)) return false;
-    float sums[2];
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const int half = half_of(i);
-      const float low = exp2_approx(fmaf(scores[i], scale, -shift[half])),
-                  high = exp2_approx(fmaf(scores[i + 1], scale, -shift[half]));
-      sums[half] = i < 4 ? low + high : sums[half] + (low + high);
-      pairs[i / 2] = pack<Element>(low, high);
-    }
-    if (__any_sync(kAllLanes, (real_[0] && sums[0] > kLargestSum) || (real_[1] && sums[1] > kLargestSum))) return false;
-    sum_[0] += sums[0], sum_[1] += sums[1];
-    return true;
-  }
 
   // Brings the sum of earlier values to the maximum that the last `weigh` found.
   template <int kCount>
