@@ -1,6 +1,6 @@
 // The forward on sm_80 and later, with mma.sync. Where the card has room for two stages of keys and values, the next
-// tile's are copied in during all of this one's work, and a tile takes one barrier. With one stage, values are copied in
-// during the product with the keys, and the next keys during the product with the values. The bits are the same.
+// tile's are copied in during all of this one's work, and a tile takes one barrier. With one stage, values are copied
+// in during the product with the keys, and the next keys during the product with the values. The bits are the same.
 //
 // Past head size 256 two warps share each row, as split.cuh describes. Queries, keys and values then do not fit shared
 // memory together, so the queries move on to registers and leave their buffer to the values and the partial scores.
@@ -290,12 +290,15 @@ __device__ void attend(const Params& params, Shared<C>& shared) {
   if (!has_rows) return;
 
   // The output goes through the warp's own share of shared memory, to leave in whole lines.
+  // With two bands the main loop has no register to keep this in.
+  const int first_row = C::kBands > 1 ? Share<C>(warp_index()).first_row : share.first_row;
   const Cursor<C, C::kRows> cursor(shared.rows, share.first_panel, share.first_row + lane_index() / 4, 0);
 #pragma unroll
   for (int band = 0; band < C::kBands; ++band) {
     uint32_t pairs[C::kOwnValueSize / 4];
-    softmax[band].template finish<Element>(attention, params.tiling, tile, part, row_in_part + 16 * band,
-                                                       out[band], Dropout<C>::gain(params.dropout), pairs);
+    softmax[band].template finish<Element>(attention, params.tiling, tile, first_row / kPartRows,
+                                           first_row % kPartRows + 16 * band, out[band],
+                                           Dropout<C>::gain(params.dropout), pairs);
 #pragma unroll
     for (int i = 0; i < C::kOwnValueSize / 4; ++i)
       shared_at<uint32_t>(cursor.at(16 * band + i % 2 * 8, spread_chunk<C>(i / 2)))[lane_index() % 4] = pairs[i];

@@ -1,6 +1,6 @@
-// The forward on Hopper. In each persistent block one warp schedules and loads, one stores, and two or three consumer
-// warpgroups each attend 64 rows. One consumer's softmax overlaps the others' products. Past head size 256 the two
-// consumers attend the same rows, as split.cuh describes.
+// The forward on Hopper. In each persistent block one warp claims tiles and loads their queries, one loads keys and
+// values, one stores, and two or three consumer warpgroups each attend 64 rows. One consumer's softmax overlaps the
+// others' products. Past head size 256 the two consumers attend the same rows, as split.cuh describes.
 #include "cuda/builds.cuh"
 #include "cuda/dropout.cuh"
 #include "cuda/softmax.cuh"
@@ -55,6 +55,7 @@ struct Shared {
                 "every TMA box must start where the swizzle's pattern does");
   Tile tiles[C::kQueryStages];  // one with no queries ends the work
   Barriers<C::kQueryStages> loaded, attended, stored;
+  Barriers<1> wanted, claimed;  // the warp that loads keys asks for a tile, and is told of it
   KeyRing<C> key_ring, value_ring;
   PartialScores<C> partial_scores;
 };
@@ -93,28 +94,33 @@ __device__ int key_groups(const Tile& tile, int first_key) {
 }
 
 template <class C>
-__device__ void load_tiles(const Params& params, Shared<C>& shared) {
+__device__ void claim_tiles(const Params& params, Shared<C>& shared) {
   const Tiling& tiling = params.tiling;
-  uint32_t tile_use = 0, key_use = 0;
-
-  auto load_queries = [&](const Tile& tile) {
-    const int stage = tile_use % C::kQueryStages;
-    shared.stored.wait_for_previous(tile_use);
+  Schedule<C> schedule;
+  schedule.start();
+  for (uint32_t use = 0;; ++use) {
+    shared.wanted.wait_for_previous(use);
+    const Tile tile = schedule.next(params.attention, tiling, params.tickets);
+    shared.stored.wait_for_previous(use);
+    const int stage = uniform(use) % C::kQueryStages;
     if (elect()) {
       shared.tiles[stage] = tile;
+      shared.claimed.arrive(use);
       int parts = 0;
       for (; parts < C::kParts && part_queries(tiling, tile, parts).size() > 0; ++parts) {
         for (int panel = 0; panel < head_panels<C>(params); ++panel) {
           params.query.load(shared.parts[stage][parts][panel], tile.batch, part_queries(tiling, tile, parts),
-                            tile.first_head, panel, shared.loaded.at(tile_use));
+                            tile.first_head, panel, shared.loaded.at(use));
         }
       }
-      shared.loaded.expect(tile_use,
-                           parts * head_panels<C>(params) * tiling.part_tokens * tiling.pack * kPanelRowBytes);
+      shared.loaded.expect(use, parts * head_panels<C>(params) * tiling.part_tokens * tiling.pack * kPanelRowBytes);
     }
-    ++tile_use;
-  };
+    if (uniform(tile.queries.size()) == 0) break;
+  }
+}
 
+template <class C>
+__device__ void load_keys_and_values(const Params& params, Shared<C>& shared) {
   auto load_keys = [&](const Tile& tile, int index, uint32_t use, const ClippedMap& map, KeyRing<C>& ring,
                        auto& buffers, int panels) {
     const int first_key = tile.keys.begin + index * C::kKeys, groups = key_groups<C>(tile, first_key);
@@ -130,15 +136,17 @@ __device__ void load_tiles(const Params& params, Shared<C>& shared) {
     }
   };
 
-  Schedule<C> schedule;
-  schedule.start();
-  while (true) {
-    const Tile tile = schedule.next(params.attention, tiling, params.tickets);
-    load_queries(tile);
+  for (uint32_t use = 0, key_use = 0;; ++use) {
+    shared.claimed.wait(use);
+    const Tile tile = shared.tiles[use % C::kQueryStages];
     if (tile.queries.size() == 0) break;
+    __syncwarp();  // every lane has read the tile before any asks for another
+    if (key_tiles<C>(tile) == 0 && elect()) shared.wanted.arrive(use);
     // Keys run one tile ahead of values, as the consumers do.
 #pragma unroll 1
     for (int index = key_tiles<C>(tile) - 1, last = -1; index >= 0 || last >= 0;) {
+      // Asking now hides the next tile's ticket and queries. Any sooner, and it might wait while a block is idle.
+      if (index == 0 && elect()) shared.wanted.arrive(use);
       if (index >= 0) load_keys(tile, index, key_use, params.key, shared.key_ring, shared.keys, head_panels<C>(params));
       if (last >= 0)
         load_keys(tile, last, key_use - 1, params.value, shared.value_ring, shared.values, value_panels<C>(params));
@@ -370,6 +378,8 @@ __global__ __launch_bounds__(C::kThreads, 1) void forward_kernel(const __grid_co
     shared.loaded.init(1);
     shared.attended.init(kConsumerWarps);
     shared.stored.init(1);
+    shared.wanted.init(1);
+    shared.claimed.init(1);
     for (KeyRing<C>* ring : {&shared.key_ring, &shared.value_ring})
       ring->full.init(1), ring->empty.init(kConsumerWarps);
     ptx::fence_proxy_async(ptx::space_shared);
@@ -379,8 +389,9 @@ __global__ __launch_bounds__(C::kThreads, 1) void forward_kernel(const __grid_co
   const int warp = warp_index();
   if (warp < 4) {
     give_up_registers<C::kProducerRegisters>();
-    if (warp == 0) load_tiles(params, shared);
+    if (warp == 0) load_keys_and_values(params, shared);
     if (warp == 1 && elect()) store_tiles(params, shared);
+    if (warp == 2) claim_tiles(params, shared);
   } else {
     take_registers<C::kConsumerRegisters>();
     Consumer<C>(params, shared, warp / 4 - 1).run();

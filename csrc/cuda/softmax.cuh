@@ -95,8 +95,8 @@ class Softmax {
     pack_weights<Element>(scores, pairs);
   }
 
-  // Gives the weights of a warp's bands relative to their maxima as they stand, which spares the search for new ones and
-  // the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows a maximum.
+  // Gives the weights of a warp's bands relative to their maxima as they stand, which spares the search for new ones
+  // and the rescaling. Returns false, with only `pairs` changed, if the tile needs a mask or outgrows a maximum.
   template <class Element, int kBands, int kCount, class C>
   __device__ static bool weigh_quickly(Softmax* bands, const Attention& attention, const float (*scores)[kCount],
                                        int first_key, const KeyEnds<C, 2 * kCount>& ends, uint32_t* pairs) {
@@ -132,7 +132,8 @@ class Softmax {
     }
     if (__any_sync(kAllLanes, outgrown)) return false;
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) bands[band].sum_[0] += sums[band][0], bands[band].sum_[1] += sums[band][1];
+    for (int band = 0; band < kBands; ++band)
+      bands[band].sum_[0] += sums[band][0], bands[band].sum_[1] += sums[band][1];
     return true;
   }
 
