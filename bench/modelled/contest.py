@@ -2,9 +2,11 @@
 
 import re
 import time
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from measure import Announce, Suite, absence, draw_inputs, without_dropout
 from modelled.clock import Launch, run_once, seconds, tuning_by_the_clock
 from modelled.share import Share
 from modelled.tuning import tuned_fla, tuned_flex
+from packattn.triton_kernels.pieces import rule
 from timing import both, peak_memory
 from workloads import Case
 
@@ -34,6 +37,11 @@ def whole_card(launch: Launch, share: Share) -> Launch:
         "busy": {unit: round(busy, 3) for unit, busy in launch["busy"].items()},
         **{counter: launch[counter] * share.parts for counter in COUNTERS},
     }
+
+
+def cut_as_on_the_whole_card(share: Share) -> AbstractContextManager[Any]:
+    """A share has few key heads, so the backward would cut its walks finer than it cuts those of the whole case."""
+    return mock.patch.object(rule, "PROCESSORS", rule.PROCESSORS // share.parts)
 
 
 def expected_on_host(case: Case, inputs: Inputs, suite: Suite) -> list[Tensor]:
@@ -70,7 +78,7 @@ def contest(
     part, entries = share.of(case), {}
     inputs = draw_inputs(part, suite)
     expected = expected_on_host(without_dropout(part), inputs, suite)
-    with torch.autograd.set_multithreading_enabled(False), tuning_by_the_clock():
+    with torch.autograd.set_multithreading_enabled(False), tuning_by_the_clock(), cut_as_on_the_whole_card(share):
         for name in names:
             announce(name)
             try:

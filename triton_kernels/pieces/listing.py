@@ -6,7 +6,7 @@ A tile's number of pieces follows from the head shape and its own document's spa
 import triton
 import triton.language as tl
 
-from packattn.triton_kernels.pieces.rule import BUDGET_KEYS, WORDS, Pieces
+from packattn.triton_kernels.pieces.rule import BUDGET_KEYS, FEW_TILES, WORDS, Pieces
 from packattn.triton_kernels.pieces.tickets import LONGEST_STEP, first_tuned_slot, row_of
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, load_slot, load_spans, reach_of, slots_over
 
@@ -15,10 +15,10 @@ BLOCK = tl.constexpr(256)
 LONGEST_WHOLE = tl.constexpr(2048)
 # Other tiles wait for a tree's prefix, so that is worth cutting finer.
 SHORTEST_IN_TREE = tl.constexpr(768)
+# A rest of up to this many rows joins its neighbour. A longer one would make that piece outlast all the others.
+LONGEST_REST = tl.constexpr(192)
 # A tile's last piece reads the others' sums one after another.
 MOST_PIECES = tl.constexpr(32)
-# Up to this many key tiles, and this many over all key heads, a pack's documents take turns. More would crowd the L2.
-FEW_TILES, FEW_ITEMS = tl.constexpr(64), tl.constexpr(256)
 
 # For each key tile, `totals` holds these of all the tiles before it.
 ROWS, PIECES = tl.constexpr(0), tl.constexpr(1)
@@ -72,8 +72,7 @@ def _cut(pieces: Pieces, slots: tl.tensor, tiles: tl.tensor, slot: Slot, S: tl.c
         length = tl.where(is_tree, length, tl.cdiv(rows, count))
     length = tl.maximum(tl.maximum(length, rows // MOST_PIECES), tl.where(is_tree, SHORTEST_IN_TREE, LONGEST_WHOLE))
     length = tl.cdiv(length, LONGEST_STEP) * LONGEST_STEP
-    # A rest of under a quarter of the length joins its neighbour.
-    return tl.where(rows > LONGEST_WHOLE, tl.maximum((rows - length // 4 - 1) // length + 1, 1), 1), length
+    return tl.where(rows > LONGEST_WHOLE, tl.maximum((rows - LONGEST_REST - 1) // length + 1, 1), 1), length
 
 
 @triton.jit
@@ -146,7 +145,7 @@ def list_pieces(pieces: Pieces, slots: tl.tensor, key_spans: tl.tensor, key_toke
 
     # 3. Their rows of the table
     sums = tl.zeros([], tl.int32)
-    if end - begin > min(FEW_TILES, FEW_ITEMS // V.key_heads):
+    if end - begin > S.few_tiles:
         for start in range(begin, end, BLOCK):
             sums = _write_rows(pieces, slots, start, end, sums, False, S)
     elif begin < end:

@@ -13,10 +13,13 @@ from packattn.triton_kernels.variant import Variant
 
 BUDGET_KEYS = tl.constexpr(2048)
 """A *budget* is the partial sums that a document may have for each key head and this many keys."""
-# With this many key heads and tiles of 128 keys, whole tiles keep a card busy on a pack of 4,096 tokens.
-ENOUGH_KEY_HEADS = 8
-# A document needs no more partial sums than a card has multiprocessors.
-ENOUGH_ITEMS = 128
+# The rule is made for a card of about this many multiprocessors, whatever the real one has, so that no bit depends on that.
+PROCESSORS = 128
+# Whole tiles of 128 keys keep a card busy on a pack of 4,096 tokens if it has no more than this many for each key head.
+PROCESSORS_PER_KEY_HEAD = 16
+# A pack's documents take turns if it has up to this many key tiles, and this many items for each multiprocessor.
+# More would crowd the L2.
+FEW_TILES, FEW_WAVES = tl.constexpr(64), 2
 # An eighth of the memory bound is left for the plan and the words of each row.
 USABLE_MEMORY = 7 / 8
 
@@ -50,6 +53,8 @@ class Split:
     """The budget of a tree with branches. It is never the smaller, and it is 0 if nothing is ever cut."""
     most_sums: int
     """For a document and key head, whatever its budget."""
+    few_tiles: int
+    """In a pack of up to this many key tiles, the tickets go from the longest walks to the shortest."""
     tapers: bool
     """Whether a regular document's tiles all have one number of pieces, and not one length.
 
@@ -86,12 +91,15 @@ def choose_split(
     """`token_bytes` is the kernel's other scratch for a token of self-attention, and `blocks` share a multiprocessor."""
     # These count partial sums for each key tile. With `n` of them, a causal document's first tile has `2 * n` pieces.
     room = max(scratch_room(variant, 1, 1) - token_bytes, 0) / (4 * variant.key_heads * width)
-    wanted = ENOUGH_KEY_HEADS / variant.key_heads * keys / SLOT_TOKENS / 2
+    wanted = PROCESSORS / PROCESSORS_PER_KEY_HEAD / variant.key_heads * keys / SLOT_TOKENS / 2
     regular = min(wanted, variant.group / 4)
     regular = min(1.75 * regular, room) if min(regular, room) > 1 / 2 else 0
     tree = min(max(2 * wanted, 1), 4, room) if variant.branches else 0
-    budgets = (int(each * BUDGET_KEYS.value / keys) for each in (regular, max(regular, tree)))
-    return Split(variant, keys, short, width, *budgets, blocks * ENOUGH_ITEMS // variant.key_heads, tapers)
+    budget, tree_budget = (int(each * BUDGET_KEYS.value / keys) for each in (regular, max(regular, tree)))
+    # A document needs no more partial sums than a card has blocks.
+    most_sums = blocks * PROCESSORS // variant.key_heads
+    few_tiles = min(FEW_TILES.value, FEW_WAVES * PROCESSORS // variant.key_heads)
+    return Split(variant, keys, short, width, budget, tree_budget, most_sums, few_tiles, tapers)
 
 
 def allocate_pieces(arguments: Arguments, split: Split) -> Pieces | None:
