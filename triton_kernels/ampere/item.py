@@ -111,9 +111,9 @@ def plan_walk(call: Call, item: Item, piece: Piece, C: gl.constexpr) -> gl.tuple
     after = load_spans(spans, slot.batch, tokens, next_key, next_key < slot.key_end)
     inner_begin, inner_end = gl.maximum(first[0], after[0]), gl.minimum(first[1], after[1])
 
-    begin, end, half_begin, inner_begin, inner_end = [
+    begin, end, half_begin, half_end, inner_begin, inner_end = [
         (gl.maximum(token, slot.query_begin) - slot.query_begin) * C.variant.group
-        for token in (gl.minimum(begin, end), end, half_begin, inner_begin, inner_end)
+        for token in (gl.minimum(begin, end), end, half_begin, half_end, inner_begin, inner_end)
     ]
     lanes = indices(32, C.lane_layout, 0)
     largest_key = find_extent(call.scratch, slot, item.key_head, lanes, LARGEST_KEY, C)
@@ -122,7 +122,9 @@ def plan_walk(call: Call, item: Item, piece: Piece, C: gl.constexpr) -> gl.tuple
     skipped, reached = steps_of(piece, all_steps, C.rows)
     begin, end = begin + (all_steps - reached) * C.rows, gl.minimum(begin + (all_steps - skipped) * C.rows, end)
     steps = reached - skipped
-    narrow_steps = gl.where(half_begin < end, gl.maximum(half_begin - begin, 0) // C.rows, steps)
+    # In a tree, a piece may also lie past every branch of the second half.
+    sees_half = (half_begin < end) & (begin < half_end)
+    narrow_steps = gl.where(sees_half, gl.maximum(half_begin - begin, 0) // C.rows, steps)
     return Walk(begin, end, inner_begin, inner_end, largest_key, largest_value), narrow_steps, steps
 
 
