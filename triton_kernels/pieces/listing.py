@@ -69,7 +69,8 @@ def _cut(pieces: Pieces, slots: tl.tensor, tiles: tl.tensor, slot: Slot, S: tl.c
         # A causal document's first tile is twice the mean, and has as many pieces either way.
         all_tiles = tl.maximum(tl.cdiv(slot.key_end - slot.key_begin, S.keys), 1)
         count = tl.minimum(sums // all_tiles, tl.maximum(2 * S.most_sums - 1, 0) // all_tiles).to(tl.int32) + 1
-        length = tl.where(is_tree, length, tl.cdiv(rows, count))
+        # A document too small to fill a card lasts as long as its longest piece, which tapering would double.
+        length = tl.where(is_tree | (sums < S.most_sums), length, tl.cdiv(rows, count))
     length = tl.maximum(tl.maximum(length, rows // MOST_PIECES), tl.where(is_tree, SHORTEST_IN_TREE, LONGEST_WHOLE))
     length = tl.cdiv(length, LONGEST_STEP) * LONGEST_STEP
     return tl.where(rows > LONGEST_WHOLE, tl.maximum((rows - LONGEST_REST - 1) // length + 1, 1), 1), length

@@ -56,7 +56,7 @@ class Split:
     few_tiles: int
     """In a pack of up to this many key tiles, the tickets go from the longest walks to the shortest."""
     tapers: bool
-    """Whether a regular document's tiles all have one number of pieces, and not one length.
+    """Whether the tiles of a regular document that fills a card all have one number of pieces, and not one length.
 
     Its items then shorten from the first ticket to the last, which fills a card best. But a tile's pieces no longer
     cover the same rows as the next one's, so this is no good where tiles wait for each other.
@@ -96,8 +96,8 @@ def choose_split(
     regular = min(1.75 * regular, room) if min(regular, room) > 1 / 2 else 0
     tree = min(max(2 * wanted, 1), 4, room) if variant.branches else 0
     budget, tree_budget = (int(each * BUDGET_KEYS.value / keys) for each in (regular, max(regular, tree)))
-    # A document needs no more partial sums than a card has blocks.
-    most_sums = blocks * PROCESSORS // variant.key_heads
+    # A document needs no more partial sums than a card has blocks, or twice that if its pieces do not taper.
+    most_sums = (1 if tapers else 2) * blocks * PROCESSORS // variant.key_heads
     few_tiles = min(FEW_TILES.value, FEW_WAVES * PROCESSORS // variant.key_heads)
     return Split(variant, keys, short, width, budget, tree_budget, most_sums, few_tiles, tapers)
 
