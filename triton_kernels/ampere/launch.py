@@ -6,17 +6,16 @@ from packattn.attention.arguments import Arguments, Gradients, Upstream
 from packattn.core import machine
 from packattn.core.replay import empty
 from packattn.triton_kernels import delta
-from packattn.triton_kernels.ampere.config import configure
+from packattn.triton_kernels.ampere.config import RESIDENT_WARPS, configure
 from packattn.triton_kernels.ampere.kernel import ampere_backward_kernel
 from packattn.triton_kernels.ampere.passes import finish_sums_kernel, start_sums_kernel
 from packattn.triton_kernels.ampere.sums import EXTENTS, RECORD, Scratch
+from packattn.triton_kernels.pieces.rule import allocate_pieces
 from packattn.triton_kernels.plan.slots import grid_size
 from packattn.triton_kernels.portable import launch as portable
 from packattn.triton_kernels.portable.table import tiles_for
 from packattn.triton_kernels.variant import Variant
 
-# A multiprocessor has registers for this many warps of the main kernel.
-RESIDENT_WARPS = 8
 START_OPTIONS = delta.OPTIONS | {"num_warps": 8, "maxnreg": 128}
 
 
@@ -32,6 +31,7 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
         records=empty(lse, lse.numel() * RECORD.value),
         extents=empty(slots, used_slots * variant.key_heads * EXTENTS.value),
         tickets=empty(normalisers, 1),
+        pieces=allocate_pieces(arguments, config.split),
     )
     common, grid = (inputs, backward, scratch, *tokens, config), grid_size(slots, variant.heads)
     start_sums_kernel.launch(grid, (upstream.out, lse, *common), START_OPTIONS)
