@@ -60,6 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--device", choices=STANDARD_SHAPES, help="the default is the GPU, if there is one")
     parser.add_argument("--model", action="store_true", help="time a whole training step instead: see --model --help")
     parser.add_argument("--linear", action="store_true", help="time linear attention and the convolution instead")
+    parser.add_argument("--rule", choices=linear.OTHER_SHAPES, help="with --linear on a GPU: another recurrence")
     parser.add_argument("--out", type=Path, metavar="STEM", help="write STEM.json, STEM.md and STEM.png")
     peers = list(dict.fromkeys([*PEERS, *modelled.ATTENTION_PEERS, *linear.PEERS, NO_PEERS]))
     add_list(parser, "--peers", peers, "the default is all that have the operator")
@@ -118,8 +119,11 @@ def choose_shapes(args: argparse.Namespace, own: list[int]) -> dict[Shape, str]:
         changes.setdefault("value_size", args.head_size)
     if args.linear and (args.variants or changes.keys() - linear.SHAPE_OPTIONS):
         raise ValueError("--linear takes a dtype, tokens, heads and their sizes, and no variant or other option")
+    if args.rule and not (args.linear and args.device == "cuda"):
+        raise ValueError("--rule needs --linear, and a GPU or --modelled")
     shapes: dict[Shape, str] = {}
-    for standard in (linear.STANDARD_SHAPES if args.linear else STANDARD_SHAPES)[args.device]:
+    standards = (linear.STANDARD_SHAPES if args.linear else STANDARD_SHAPES)[args.device]
+    for standard in [linear.OTHER_SHAPES[args.rule]] if args.rule else standards:
         for name, shape in vary(replace(standard, **changes), args.variants or ["standard"]).items():
             if shape.heads % shape.key_heads:
                 raise ValueError(f"--key-heads ({shape.key_heads}) must divide --heads ({shape.heads})")

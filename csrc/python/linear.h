@@ -36,7 +36,8 @@ inline void convolve_on_cpu(py::handle arguments, py::handle taps, py::handle ou
   cpu::convolve(convolution, backward ? &gradients : nullptr, cpu::InstructionSet(instruction_set), threads);
 }
 
-inline void recur_on_cpu(py::handle arguments, py::handle out, py::handle written, int instruction_set, int threads) {
+inline void recur_on_cpu(py::handle arguments, py::handle out, py::handle written, py::handle states,
+                         int instruction_set, int threads) {
   Reader reader(dlpack::kCpu);
   const View key(arguments.attr(PACKATTN_NAME("key"))), value(arguments.attr(PACKATTN_NAME("value")));
   cpu::Recurrence recurrence{.dtype = key.dtype(),
@@ -49,7 +50,9 @@ inline void recur_on_cpu(py::handle arguments, py::handle out, py::handle writte
                              .decay_size = int32_t(View(arguments.attr(PACKATTN_NAME("log_decay"))).size(-1))};
   reader.field(arguments, PACKATTN_NAME("slots"), recurrence.class_ends);
   reader.field(arguments, PACKATTN_NAME("output_scale"), recurrence.scale);
+  reader.field(arguments, PACKATTN_NAME("normalize"), recurrence.normalize);
   reader.fields(arguments, recurrence.inputs);
+  if (!states.is_none()) reader.fields(states, recurrence.states);
   reader.read(PACKATTN_NAME("out"), out, recurrence.out);
   cpu::RecurrenceTensors gradients;
   const bool backward = !written.is_none();

@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar
 from torch import Tensor
 
 from packattn.attention.arguments import Arguments, Gradients, Upstream
-from packattn.linear.arguments import Convolution, Recurrence, RecurrenceGradients
+from packattn.linear.arguments import Convolution, Recurrence, RecurrenceGradients, States
 from packattn.plan import Documents, Plan
 
 _Parameters = ParamSpec("_Parameters")
@@ -63,7 +63,13 @@ def cpu_convolve(
     /,
 ) -> None: ...
 def cpu_recur(
-    arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None, instruction_set: int, threads: int, /
+    arguments: Recurrence,
+    out: Tensor,
+    gradients: RecurrenceGradients | None,
+    states: States | None,
+    instruction_set: int,
+    threads: int,
+    /,
 ) -> None: ...
 
 # For the tests: the CPU kernels with every thread lean, and the schedule that csrc/python/tasks.h describes.

@@ -39,10 +39,16 @@ class EveryOp(torch.nn.Module):
             results.append(
                 packattn.varlen_linear_attention(value, key, query, gates[0], cu_seqlens, gates[1], 0.3, tree)
             )
+            history, state = key[:4].expand(4, 6, 4)[:3], query[:3, :, :, None].expand(3, 2, 4, 4)
+            results += packattn.varlen_conv1d(key[:, 0], value[:4, 0], cu_seqlens, None, None, 2, tree, history, True)
+            recurring = value, key, query, gates[0], cu_seqlens, gates[1], 0.3, tree
+            results += packattn.varlen_linear_attention(*recurring, True, state, True)
         paths = plan_paths(plan_intervals(last * 0, last, (last != 3) * 6, 6))
         convolving, recurring = (key[:, 0], value[:4, 0], None), (value, key, query, *gates)
         results += ops.convolve_backward(value[:, 0], *convolving, *paths.plan, paths.links, True, 1)
         results += ops.recur_backward(query, *recurring, *paths.plan, None, None, None)
+        documents = *ops.plan(cu_seqlens, None, 6, 6, (-1, 0), query.device), ""
+        results += ops.recur_with_states_backward(query, state, *recurring, *documents, cu_seqlens, state, None, True)
 
         plan = ops.plan(cu_seqlens, cu_seqlens, 6, 6, (-1, 1), query.device)
         inputs = query, key, value, sinks, torch.tensor(7), *plan, "", None, 0.0, 0.25

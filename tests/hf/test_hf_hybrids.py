@@ -30,8 +30,11 @@ from tiny import (
     with_holes,
     without,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import packattn
+from packattn.hf.models import hybrids
+from packattn.plan import plan_intervals
 
 DOCUMENTS = random_documents()
 # One of each kind of layer: a convolution alone, the gated delta rule, Mamba-2 with and without attention, and KDA.
@@ -102,6 +105,33 @@ def test_compiled_beneath_automatic_packing_and_layer_by_layer():
     for layer in layered.model.layers:
         layer.compile(fullgraph=True, backend="eager")
     assert_exact(layered(**pack(DOCUMENTS)).loss, loss_alone(eager, DOCUMENTS))
+
+
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
+def test_a_gated_delta_layer_gives_torch_no_work_that_fla_would_not(weights):
+    """The norm and the casts are the ops' own, as they are fla's and causal-conv1d's."""
+    moved = set()
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op.namespace == "aten" and not op.is_view and isinstance(result, torch.Tensor):
+                moved.add(op)
+            return result
+
+    def draw(*shape, dtype=torch.bfloat16):
+        return torch.rand(shape, dtype=dtype, requires_grad=True)
+
+    last = torch.arange(1, 10)[None]
+    route = hybrids.Route(plan_intervals(last * 0, last, None, 9))
+    convolving = draw(1, 8, 9), draw(8, 4, dtype=weights)
+    recurring = draw(1, 9, 1, 8), draw(1, 9, 1, 8), draw(1, 9, 2, 8), draw(1, 9, 2, dtype=torch.float32), draw(1, 9, 2)
+    upstream = draw(1, 8, 9), draw(1, 9, 2, 8)
+    with Watcher():
+        mixed = hybrids.REPLACEMENTS["causal_conv1d_fn"](route, *convolving, activation="silu")
+        out, _ = hybrids.REPLACEMENTS["torch_chunk_gated_delta_rule"](route, *recurring, use_qk_l2norm_in_kernel=True)
+        torch.autograd.grad((mixed, out), (*convolving, *recurring), upstream)
+    assert not moved
 
 
 def test_the_paths_are_planned_once_a_forward():

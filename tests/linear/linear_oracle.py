@@ -16,6 +16,8 @@ import packattn
 from oracle import offsets
 
 CHUNK = 32
+# The tensors and results that have no row for each token.
+NOT_BY_TOKEN = ("weight", "bias", "initial_state", "state")
 # The arguments that make each model's recurrence.
 KINDS = {
     "delta": {"beta": True, "by_channel": False},
@@ -35,6 +37,8 @@ class Case:
     grad_out: Tensor
     parents: Tensor | None = None
     options: dict = field(default_factory=dict)
+    grad_state: Tensor | None = None
+    """If there is one, the call returns its states."""
 
     @property
     def is_convolution(self):
@@ -50,20 +54,34 @@ class Case:
 
     def by_token(self, change, **changes):
         """The case with `change` applied to every tensor that has a row for each token."""
-        rows = {name: change(tensor) for name, tensor in self.tensors.items() if name not in ("weight", "bias")}
+        rows = {name: change(tensor) for name, tensor in self.tensors.items() if name not in NOT_BY_TOKEN}
         return self.but(**rows, grad_out=change(self.grad_out), **changes)
 
     def forward(self, function=None):
+        options = self.options | ({} if self.grad_state is None else {"return_state": True})
         return (self.function if function is None else function)(
-            **self.tensors, cu_seqlens=self.cu_seqlens, parents=self.parents, **self.options
+            **self.tensors, cu_seqlens=self.cu_seqlens, parents=self.parents, **options
         )
 
     def run(self, function=None):
-        """The output and the gradients, by name."""
+        """The output, any states and the gradients, by name."""
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in self.tensors.items()}
-        out = self.but(**leaves).forward(function)
-        gradients = torch.autograd.grad(out, list(leaves.values()), self.grad_out, materialize_grads=True)
-        return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
+        results = self.but(**leaves).forward(function)
+        results = {"out": results} if self.grad_state is None else dict(zip(("out", "state"), results, strict=True))
+        upstream = [self.grad_out, self.grad_state][: len(results)]
+        gradients = torch.autograd.grad([*results.values()], [*leaves.values()], upstream, materialize_grads=True)
+        return {name: each.detach() for name, each in results.items()} | dict(zip(leaves, gradients, strict=True))
+
+    def with_states(self, initial=True):
+        """The case with random initial states, and a gradient for those that it returns."""
+        draw, tensors, dtype = _drawer(1, self.grad_out.device), self.tensors, self.grad_out.dtype
+        if self.is_convolution:
+            shape = (tensors["weight"].shape[1] - 1) * self.options.get("dilation", 1), tensors["x"].shape[1]
+        else:
+            shape = tensors["value"].shape[1], tensors["key"].shape[2], tensors["value"].shape[2]
+            dtype = torch.promote_types(dtype, torch.float32)
+        state, grad_state = draw(dtype, 2, len(self.cu_seqlens) - 1, *shape)
+        return replace(self, tensors=tensors | ({"initial_state": state} if initial else {}), grad_state=grad_state)
 
 
 def _drawer(seed, device):
@@ -137,6 +155,11 @@ CONFIGS = {
     "kda": partial(recurrence_case, kind="kda"),
     "conv": convolution_case,
 }
+# These take the tuned kernels, on the cards that have them.
+TUNED = {
+    "tuned_delta": partial(recurrence_case, kind="delta", key_size=128, value_size=128),
+    "tuned_mamba": partial(recurrence_case, kind="mamba", key_size=128, value_size=64),
+}
 
 
 def each_config(names=CONFIGS, every_arch=()):
@@ -145,7 +168,7 @@ def each_config(names=CONFIGS, every_arch=()):
 
 
 def build(config, device, lengths, **changes):
-    return CONFIGS[config](lengths, device=device, **changes)
+    return (CONFIGS | TUNED)[config](lengths, device=device, **changes)
 
 
 def _segments(cu_seqlens, parents):
@@ -153,16 +176,22 @@ def _segments(cu_seqlens, parents):
     return zip(bounds, [-1] * len(bounds) if parents is None else parents.tolist(), strict=True)
 
 
-def convolve_paths(x, weight, cu_seqlens, bias=None, activation=None, dilation=1, parents=None):
+def convolve_paths(
+    x, weight, cu_seqlens, bias=None, activation=None, dilation=1, parents=None, initial_state=None, return_state=False
+):
     """torch's own convolution on each segment's whole path, rounded to the dtype before and after the activation."""
-    paths, rows, wide = {-1: x[:0]}, [], torch.promote_types(x.dtype, torch.float32)
+    paths, rows, wide = [], [], torch.promote_types(x.dtype, torch.float32)
+    reach = (weight.shape[1] - 1) * dilation
     for segment, ((begin, end), parent) in enumerate(_segments(cu_seqlens, parents)):
-        paths[segment] = torch.cat([paths[parent], x[begin:end]])
-        padded = pad(paths[segment].T, ((weight.shape[1] - 1) * dilation + 1, 0)).to(wide)
+        history = x.new_zeros(reach, x.shape[1]) if initial_state is None else initial_state[segment]
+        history = paths[parent] if parent >= 0 else history
+        paths.append(torch.cat([history, x[begin:end]]))
         arguments = weight[:, None].to(wide), None if bias is None else bias.to(wide)
-        total = conv1d(padded, *arguments, dilation=dilation, groups=len(weight)).T[1 + len(paths[parent]) :]
+        total = conv1d(pad(paths[-1].T, (1, 0)).to(wide), *arguments, dilation=dilation, groups=len(weight))
+        total = total.T[1 + len(history) - reach :]
         rows.append(silu(total.to(x.dtype)) if activation else total.to(x.dtype))
-    return torch.cat([*rows, x[int(cu_seqlens[-1]) :].masked_fill(torch.tensor(True), 0)])
+    out = torch.cat([*rows, x[int(cu_seqlens[-1]) :].masked_fill(torch.tensor(True), 0)])
+    return (out, torch.stack([path[len(path) - reach :] for path in paths])) if return_state else out
 
 
 def _token_step(state, query, key, value, log_decay, beta):
@@ -196,7 +225,28 @@ def _chunk_step(state, query, key, value, log_decay, beta):
     return last.exp().mT * state + matmul((key * (last - running).exp()).mT, value), out
 
 
-def _recur(step, size, query, key, value, log_decay, cu_seqlens, beta=None, scale=None, parents=None):
+def _unit(rows):
+    return rows * (rows.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+
+
+def _recur(
+    step,
+    size,
+    query,
+    key,
+    value,
+    log_decay,
+    cu_seqlens,
+    beta=None,
+    scale=None,
+    parents=None,
+    normalize=False,
+    initial_state=None,
+    return_state=False,
+):
+    wide = torch.promote_types(value.dtype, torch.float32)
+    if normalize:
+        query, key = (_unit(part.to(wide)).to(part.dtype) for part in (query, key))
     group, scale = value.shape[1] // key.shape[1], key.shape[2] ** -0.5 if scale is None else scale
     tensors = [query.repeat_interleave(group, 1), key.repeat_interleave(group, 1), value, log_decay, beta]
     tensors = [(part if part.dim() == 3 else part[..., None]).transpose(0, 1) for part in tensors if part is not None]
@@ -206,14 +256,14 @@ def _recur(step, size, query, key, value, log_decay, cu_seqlens, beta=None, scal
     pieces = zip(
         *(part.split([*(count for counts in steps for count in counts), tail], 1) for part in tensors), strict=True
     )
-    wide = torch.promote_types(value.dtype, torch.float32)
     states, rows = {-1: torch.zeros(value.shape[1], key.shape[2], value.shape[2], dtype=wide)}, []
     for segment, ((_, parent), counts) in enumerate(zip(segments, steps, strict=True)):
-        states[segment] = states[parent]
+        states[segment] = states[parent] if parent >= 0 or initial_state is None else initial_state[segment]
         for _ in counts:
             states[segment], out = step(states[segment], *next(pieces), *[None] * (beta is None))
             rows.append((scale * out).to(value.dtype))
-    return torch.cat([*rows, next(pieces)[2].masked_fill(torch.tensor(True), 0)], 1).transpose(0, 1)
+    out = torch.cat([*rows, next(pieces)[2].masked_fill(torch.tensor(True), 0)], 1).transpose(0, 1)
+    return (out, torch.stack([*states.values()][1:])) if return_state else out
 
 
 def token_by_token(**arguments):
@@ -226,7 +276,8 @@ def chunked(size=CHUNK, **arguments):
 
 def _on_cpu(case, dtype=None):
     moved = {name: tensor.detach().to("cpu", dtype) for name, tensor in case.tensors.items()}
-    return case.but(**moved, grad_out=case.grad_out.to("cpu", dtype))
+    grad_state = None if case.grad_state is None else case.grad_state.to("cpu", dtype)
+    return case.but(**moved, grad_out=case.grad_out.to("cpu", dtype), grad_state=grad_state)
 
 
 def exact_result(case, recurrence=token_by_token):
@@ -244,16 +295,16 @@ def assert_accurate(case, result=None, exact=None):
     plain = exact if dtype == torch.float64 else _on_cpu(case).run(convolve_paths if case.is_convolution else chunked)
     accumulator = torch.finfo(torch.promote_types(dtype, torch.float32))
     for name, actual in result.items():
-        like, want = case.tensors.get(name, case.grad_out), exact[name]
+        like, want = case.tensors.get(name, case.grad_state if name == "state" else case.grad_out), exact[name]
         assert (actual.shape, actual.dtype, actual.device) == (like.shape, like.dtype, like.device), name
         actual = actual.cpu().double()
         assert actual.isfinite().all(), f"{name} is not finite"
-        if name not in ("weight", "bias"):
+        if name not in NOT_BY_TOKEN:
             assert not actual[int(case.cu_seqlens[-1]) :].any(), f"{name} must be zero past the last offset"
         error, plain_error = (actual - want).abs(), (plain[name].double() - want).abs().nan_to_num(0, 0, 0)
         rounding = 64 * accumulator.eps * want.abs() + accumulator.tiny
         for norm in (torch.amax, torch.linalg.vector_norm) if want.numel() else ():
-            bound = (2 if name == "out" else 3) * norm(plain_error) + norm(rounding)
+            bound = (2 if name in ("out", "state") else 3) * norm(plain_error) + norm(rounding)
             assert norm(error) <= bound, (
                 f"{name}: {norm.__name__} of the error is {norm(error):.3g}, plain torch's is {norm(plain_error):.3g} "
                 f"and the bound is {bound:.3g}; the worst is at {(error == error.max()).nonzero()[0].tolist()}"
@@ -269,4 +320,4 @@ def assert_same_bits(actual, expected):
 
 def rows_of(result, tokens):
     """Some tokens of a result. The gradients of the weight and the bias belong to no token."""
-    return {name: tensor[tokens] for name, tensor in result.items() if name not in ("weight", "bias")}
+    return {name: tensor[tokens] for name, tensor in result.items() if name not in NOT_BY_TOKEN}

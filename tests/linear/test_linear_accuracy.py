@@ -8,6 +8,7 @@ import torch
 from linear_oracle import (
     KINDS,
     assert_accurate,
+    assert_same_bits,
     build,
     chunked,
     convolution_case,
@@ -16,6 +17,7 @@ from linear_oracle import (
     recurrence_case,
 )
 
+slow = pytest.mark.slow
 RECURRENCES = ["delta", "mamba", "kda"]
 # Around the edges of chunks, of the plan's slots and of the convolution's tiles.
 EDGES = [1, 2, 0, 31, 32, 33, 63, 64, 65, 127, 129]
@@ -102,6 +104,45 @@ def test_values_with_a_large_offset(device, config):
     assert_accurate(case)
 
 
+@each_config(RECURRENCES)
+def test_normalize(device, config):
+    """Lengths of every size, one of them zero, and NaN past the last offset."""
+    case = build(config, device, [70, 5], tail=2, normalize=True)
+    for name in ("query", "key"):
+        case.tensors[name] *= torch.logspace(-2, 2, 77, device=device).roll(len(name) * 9)[:, None, None]
+    case.tensors["key"][7] = 0
+    result = case.run()
+    assert_accurate(case, result)
+    case.tensors["query"][75:] = case.tensors["key"][75:] = torch.nan
+    assert_same_bits(case.run(), result)
+
+
+@pytest.mark.parametrize("kind", ["mamba", pytest.param("delta", marks=slow), pytest.param("kda", marks=slow)])
+@pytest.mark.parametrize("large", ["state", "gradient"])
+def test_float16_holds_a_state_or_a_gradient_beyond_its_own_range(device, kind, large):
+    """Every result fits float16."""
+    case = recurrence_case([100], kind, dtype=torch.float16, device=device)
+    case.tensors["log_decay"].zero_()
+    factors = {"state": (1e-3, 100, 2e3, 1e-3), "gradient": (1e3, 1e-3, 1e-3, 100)}[large]
+    for tensor, factor in zip((*list(case.tensors.values())[:3], case.grad_out), factors, strict=True):
+        tensor *= factor
+    if kind != "mamba" and large == "state":
+        case.tensors["key"] /= 1e4
+        case.tensors["beta"] *= 4e3
+        case.tensors["value"] *= 3
+    result = case.run()
+    for name, exact in exact_result(case).items():
+        assert torch.dist(result[name].cpu().double(), exact) < 2 * torch.finfo(torch.float16).eps * exact.norm(), name
+
+
+@slow
+def test_a_tree_whose_tensors_have_strides_of_one(device):
+    tree = dict(lengths=[35, 2, 3], parents=[-1, 0, 0], device=device)
+    assert_accurate(recurrence_case(**tree, kind="kda", value_size=1))
+    assert_accurate(recurrence_case(**tree, heads=1, key_size=1, value_size=1).with_states())
+    assert_accurate(convolution_case(**tree, channels=1))
+
+
 @each_config(["delta"])
 @pytest.mark.parametrize("scale", [0.0, -3.0])
 def test_scale(device, config, scale):
@@ -169,6 +210,11 @@ def test_the_heads_of_real_models(kind, dtype):
 )
 def test_the_options_of_the_convolution(device, options):
     assert_accurate(convolution_case([1, 19, 0, 21, 41, 130], tail=2, device=device, **options))
+
+
+def test_float32_weights_beside_16_bit_inputs(device):
+    case, wide = build("conv", device, [3, 70], tail=1), build("conv", device, [3, 70], tail=1, dtype=torch.float32)
+    assert_accurate(case.but(weight=wide.tensors["weight"], bias=wide.tensors["bias"]))
 
 
 def test_silu_of_huge_totals_is_finite(device):

@@ -108,7 +108,7 @@ def test_tables_that_were_changed_are_found_again(device, config):
     case = build(config, device, [40, 35, 3], parents=[-1, 0, 0])
     paths = plan_paths(plan_tree(case.cu_seqlens, case.parents, 78, -1, case.cu_seqlens.device))
     paths.links.fill_(2**30)
-    damaged = paths._replace(chunks=paths.chunks[:1], chunks_before=None)
+    damaged = paths._replace(runs=paths.runs[:1], runs_before=None)
     assert_same_bits(case.run(on_plan(damaged)), case.run())
 
 

@@ -46,6 +46,8 @@ class Inputs(NamedTuple):
     query_spans: Any
     key_spans: Any
     links: Any
+    last: None = None
+    """arguments.py says why."""
 
 
 class Tile(NamedTuple):

@@ -4,29 +4,32 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from triton import cdiv, next_power_of_2
 
-# The value columns that a program takes at once. With this and a chunk under 64, no product has the 64 rows at which
-# Triton uses wgmma on Hopper. ptxas 12.8 has miscompiled kernels like these with it, and only a GPU would show that.
-COLUMNS = 32
+from packattn.triton_kernels.compat import is_tested_triton
+
+# Below this token stride, offsets within a chunk fit 32 bits.
+FAR_STRIDE = 2**24
 
 
-class Launch(NamedTuple):
-    warps: int
-    stages: int
+# Those that have the shared memory for the tuned kernels.
+TUNED_ARCHITECTURES = (80, 87, 90)
+TUNED_SIZES = (64, 128)
 
 
-class Tuning(NamedTuple):
-    prepare: Launch
-    walk: Launch
-    gradients: Launch
+class Warps(NamedTuple):
+    prepare: int
+    walk: int
+    gradients: int
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
     """The head shape and the options of a call, as compile-time constants. Make one of each: they hash by identity."""
 
-    element_bytes: int
+    architecture: int
+    dtype: torch.dtype
     heads: int
     key_heads: int
     key_size: int
@@ -37,6 +40,62 @@ class Variant:
     """Whether each channel of a key has its own decay."""
     holes: bool
     branches: bool
+    states: bool
+    """Whether each segment takes a state and returns one."""
+
+    @cached_property
+    def exact(self) -> bool:
+        """Whether products are float32's own, which use no tensor cores."""
+        return self.dtype == torch.float32
+
+    @cached_property
+    def narrow(self) -> bool:
+        """Whether what lies between the inputs and the results is rounded to 16 bits. float16 lacks the range."""
+        return self.dtype == torch.bfloat16
+
+    @cached_property
+    def tuned(self) -> bool:
+        """Whether the tuned kernels serve it. Otherwise the portable ones do."""
+        fits = (
+            self.key_size in TUNED_SIZES and self.value_size in TUNED_SIZES and self.architecture in TUNED_ARCHITECTURES
+        )
+        return fits and self.narrow and not (self.by_channel or self.holes or self.far_rows) and is_tested_triton()
+
+    @cached_property
+    def chunk(self) -> int:
+        """The tokens of one step."""
+        return 64 if self.tuned else 32
+
+    @cached_property
+    def walks_all(self) -> bool:
+        """Whether a document of one chunk is walked too."""
+        return self.tuned or self.states
+
+    @cached_property
+    def levels(self) -> int:
+        """How many times a chunk can be halved."""
+        return self.chunk.bit_length() - 1
+
+    @cached_property
+    def terms(self) -> int:
+        """Of an operand of a fine product."""
+        return 1 if self.exact else 2
+
+    @cached_property
+    def surveyed_heads(self) -> int:
+        """How many a program of `survey` takes. Eight heads' float32 gates fill a sector of memory."""
+        return min(next_power_of_2(self.heads), 8)
+
+    @cached_property
+    def far_rows(self) -> bool:
+        """Whether even contiguous tensors have a token stride of `FAR_STRIDE` or more."""
+        return self.heads * max(self.key_size, self.value_size) >= FAR_STRIDE
+
+    @cached_property
+    def columns(self) -> int:
+        """The value columns that a program takes at once. From 64 on, a B200 would take `tcgen05`, which is unchecked."""
+        most = 128 if self.narrow and self.key_block <= 128 and not 100 <= self.architecture < 120 else 32
+        return min(max(next_power_of_2(self.value_size), 32), most)
 
     @cached_property
     def group(self) -> int:
@@ -57,7 +116,9 @@ class Variant:
     @cached_property
     def key_part(self) -> int:
         """The channels that a kernel takes at once where it needs no whole key, so that they fit the registers."""
-        return min(self.key_block, 32 if self.by_channel else 256 // self.element_bytes)
+        return (
+            self.key_block if self.tuned else min(self.key_block, 32 if self.by_channel or self.columns == 32 else 64)
+        )
 
     @cached_property
     def key_parts(self) -> int:
@@ -65,20 +126,22 @@ class Variant:
 
     @cached_property
     def value_blocks(self) -> int:
-        return cdiv(self.value_size, COLUMNS)
+        return cdiv(self.value_size, self.columns)
 
     @cached_property
     def alignment(self) -> int:
         """Every head's row starts at a multiple of this many elements."""
-        vector = 16 // self.element_bytes
+        vector = 16 // self.dtype.itemsize
         return 1 if self.key_size % vector or self.value_size % vector else vector
 
     @cached_property
-    def tuning(self) -> Tuning:
-        """Chosen to spill the fewest registers and to fit the 99 KB of shared memory of sm_86. None has been timed."""
-        wide = self.key_block > 128
-        if self.element_bytes == 4:
-            return Tuning(Launch(8, 1), Launch(8, 1), Launch(8, 1))
-        if self.by_channel:
-            return Tuning(Launch(2, 1), Launch(8 if wide else 4, 1), Launch(2, 1))
-        return Tuning(Launch(2, 1), Launch(8 if wide else 4, 2), Launch(8, 2))
+    def warps(self) -> Warps:
+        """Of the portable kernels, chosen by the simulator's clock."""
+        if self.exact:
+            return Warps(8, 8, 8)
+        return Warps(2, 8 if self.columns == 128 or self.key_block > 128 else 4, 2 if self.by_channel else 4)
+
+    @cached_property
+    def stages(self) -> int:
+        """How many chunks a portable walk has in flight. Most cards have only 99 KB of shared memory."""
+        return 1 if not self.narrow else 3 if self.architecture == 90 else 2

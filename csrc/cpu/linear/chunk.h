@@ -4,6 +4,7 @@
 // after a large one, and would be NaN after -inf.
 #pragma once
 
+#include <cmath>
 #include <span>
 
 #include "cpu/linear/numbers.h"
@@ -13,6 +14,7 @@ namespace packattn::cpu::PACKATTN_ISA {
 
 static_assert(kPack == 1 && kChunkTokens % kLanes == 0);
 constexpr int kChunkVectors = kChunkTokens / kLanes;
+constexpr float kNormEpsilon = 1e-6f;  // as in python/packattn/linear/arguments.py
 
 // Which tokens a chunk holds. They are gathered, so padding is never loaded.
 struct Rows {
@@ -62,14 +64,14 @@ class ChunkForward {
   // Reads a chunk's keys and gates.
   void start(const Rows& rows) {
     rows_ = rows, count_ = int(rows.tokens.size());
-    read_rows(recurrence_.inputs.key, key_head(), recurrence_.key_size, key_);
+    read_keys(recurrence_.inputs.key, key_, key_factors_);
     for (int i = 0; i < count_; ++i) beta_[i] = delta_ ? *row<float>(recurrence_.inputs.beta, i, rows.head) : 1;
     find_decays();
   }
 
   // Finds what the chunk writes, U, from the state that it enters with, or from none. P is found only if `weighs`.
   void solve(const Matrix* state, const Solution& solution, bool weighs) {
-    if (weighs) read_rows(recurrence_.inputs.query, key_head(), recurrence_.key_size, query_);
+    if (weighs) read_keys(recurrence_.inputs.query, query_, query_factors_);
     read_rows(recurrence_.inputs.value, rows_.head, recurrence_.value_size, solution.residuals);
     by_channel_ ? score_by_channel(solution, weighs) : score(solution, weighs);
     if (!delta_) return;
@@ -149,6 +151,20 @@ class ChunkForward {
 
   void read_rows(const Tensor& tensor, int head, int size, Matrix to) const {
     with_type(recurrence_.dtype, [&](auto type) { read_rows(tensor, head, size, to, type); });
+  }
+
+  static float dot(const float* a, const float* b, int size) {
+    Floats sums{};
+    for (int at = 0; at < size; at += kLanes) sums += load(a + at) * load(b + at);
+    return sum_lanes(sums);
+  }
+
+  // Reads the queries or the keys. If they are to have unit length, it scales them and keeps the factors.
+  [[gnu::noinline]] void read_keys(const Tensor& tensor, Matrix to, float* factors) const {
+    read_rows(tensor, key_head(), recurrence_.key_size, to);
+    if (!recurrence_.normalize) return;
+    for (int i = 0; i < count_; ++i) factors[i] = 1 / std::sqrt(dot(to[i], to[i], key_size) + kNormEpsilon);
+    for (int i = 0; i < count_; ++i) scale_row(to[i], key_size, factors[i]);
   }
 
   void write_rows(Matrix from, const Tensor& tensor, int head, int size) const {
@@ -350,6 +366,7 @@ class ChunkForward {
   Rows rows_;
   int count_;
   float beta_[kChunkTokens] = {};
+  float query_factors_[kChunkTokens], key_factors_[kChunkTokens];
   Matrix query_, key_, decayed_, written_, values_, transposed_, solver_;
   Matrix logs_, steps_;  // each token's log decay, and its exponential
   Matrix from_start_;    // what is left of the entering state at each token

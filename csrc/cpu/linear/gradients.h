@@ -20,7 +20,7 @@ class ChunkBackward : public ChunkForward {
   // For a chunk that has been started. The entering state comes transposed, and either it or `grad_state` may be none.
   // This writes the gradients of the values and gates, and `write_keys` writes the others.
   void differentiate(const Solution& solution, const Matrix* transposed_state, const Matrix* grad_state) {
-    read_rows(recurrence_.inputs.query, key_head(), recurrence_.key_size, query_);
+    read_keys(recurrence_.inputs.query, query_, query_factors_);
     read_rows(recurrence_.out, rows_.head, recurrence_.value_size, upstream_);
     grad_values_ = rows_from(upstream_, count_);
     if (delta_) find_written(solution);
@@ -62,15 +62,22 @@ class ChunkBackward : public ChunkForward {
       }
     }
     if (!last) return;
+    if (recurrence_.normalize) {
+      differentiate_norm(query_, query_factors_, as_query_);
+      differentiate_norm(key_, key_factors_, as_reader_);
+    }
     write_rows(as_query_, gradients_->query, key_head(), size);
     write_rows(as_reader_, gradients_->key, key_head(), size);
   }
 
  private:
-  static float dot(const float* a, const float* b, int size) {
-    Floats sums{};
-    for (int at = 0; at < size; at += kLanes) sums += load(a + at) * load(b + at);
-    return sum_lanes(sums);
+  // From the gradients of unit rows to those of the rows that they were scaled from.
+  [[gnu::noinline]] void differentiate_norm(Matrix units, const float* factors, Matrix gradients) const {
+    for (int i = 0; i < count_; ++i) {
+      const float along = dot(units[i], gradients[i], key_size);
+      for (int at = 0; at < key_size; at += kLanes)
+        store(gradients[i] + at, (load(gradients[i] + at) - load(units[i] + at) * along) * factors[i]);
+    }
   }
 
   // Also finds the gradients of P and A, which mean nothing above the diagonal.

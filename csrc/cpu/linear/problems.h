@@ -48,6 +48,18 @@ struct RecurrenceTensors {
   }
 };
 
+// python/packattn/linear/arguments.py describes them. All are null in a call that has no states.
+struct States {
+  const int32_t* segments = nullptr;
+  const float* initial = nullptr;
+  float* carried = nullptr;
+
+  template <class Visit>
+  void for_each_field(Visit visit) {
+    visit("segments", segments), visit("initial", initial), visit("carried", carried);
+  }
+};
+
 struct Recurrence {
   Dtype dtype;
   Paths paths;
@@ -56,7 +68,9 @@ struct Recurrence {
   int32_t heads, key_heads, key_size, value_size;
   int32_t decay_size;  // 1, or `key_size`
   float scale;
+  bool normalize;
   RecurrenceTensors inputs;
+  States states;
   Tensor out;  // the output's gradient in the backward
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/linear/gradients.h"
+#include "cpu/linear/states.h"
 
 namespace packattn::cpu::PACKATTN_ISA {
 
@@ -12,6 +13,7 @@ class Walker {
         gradients_(gradients),
         piece_tokens_(piece_chunks * kChunkTokens),
         chunk_(recurrence, gradients, scratch),
+        states_(recurrence, chunk_.key_size, chunk_.value_size, scratch),
         state_(scratch, chunk_.key_size, chunk_.value_size) {
     solutions_[0] = Solution(scratch, chunk_.value_size);
     if (!gradients) return;
@@ -36,10 +38,12 @@ class Walker {
   }
 
  private:
-  // Tokens with no branch between them. Its chunks start at its first token.
+  // Tokens with no branch between them, nor the end of a segment that returns a state. Its chunks start at its first
+  // token.
   struct Piece {
-    Span places;     // in `tokens_`
-    int32_t parent;  // the piece that it continues, or -1
+    Span places;      // in `tokens_`
+    int32_t parent;   // the piece that it continues, or -1
+    int32_t segment;  // or -1 in a call that has no states
     int32_t children = 0;
     Matrix state{};       // the one that it leaves, if that is needed after the next piece
     Matrix grad_state{};  // the sum of what its children have passed back so far, if it has several
@@ -56,14 +60,15 @@ class Walker {
       tokens_.push_back(token);
       // Tokens that end together have no branch between them.
       const bool branch = last < 0 || (recurrence_.branches && paths.until(batch_, token) != until(last));
-      if (!branch && pieces_[last].places.size() < piece_tokens_) {
+      const int32_t segment = states_.segment_of(token);
+      if (!branch && segment == pieces_[last].segment && pieces_[last].places.size() < piece_tokens_) {
         ++pieces_[last].places.end;
         continue;
       }
       int32_t parent = last;
       while (branch && parent >= 0 && until(parent) <= token) parent = pieces_[parent].parent;
       if (parent >= 0) ++pieces_[parent].children;
-      pieces_.push_back({{place, place + 1}, parent});
+      pieces_.push_back({{place, place + 1}, parent, segment});
     }
   }
 
@@ -118,7 +123,20 @@ class Walker {
   }
 
   const Matrix* entering_state(const Piece& piece) const {
-    return piece.parent < 0 ? nullptr : &pieces_[piece.parent].state;
+    if (piece.parent >= 0) return &pieces_[piece.parent].state;
+    return piece.segment < 0 ? nullptr : &states_.initial(piece.segment, head_);
+  }
+
+  bool returns_state(const Piece& piece) const {
+    return piece.segment >= 0 && (&piece == &pieces_.back() || (&piece + 1)->segment != piece.segment);
+  }
+
+  // What a piece's children have passed back, with the gradient of the state that it returns.
+  const Matrix* leaving_gradient(const Piece& piece) const {
+    const Matrix* passed = piece.children > 1 ? &piece.grad_state : piece.children ? &grad_state_ : nullptr;
+    if (!returns_state(piece)) return passed;
+    states_.take(piece.segment, head_, passed, grad_state_);
+    return &grad_state_;
   }
 
   // Writes the output. In the backward it only finds the state that each piece leaves to its children.
@@ -126,6 +144,7 @@ class Walker {
     for (Piece& piece : pieces_) {
       if (gradients_ && piece.children == 0) continue;
       const Matrix* state = entering_state(piece);
+      const bool returned = !gradients_ && returns_state(piece);
       const bool kept = piece.children > (gradients_ ? 0 : 1);
       piece.state = kept ? Matrix(kept_, chunk_.key_size, chunk_.value_size) : state_;
       piece.grad_state = {};
@@ -133,8 +152,9 @@ class Walker {
         start_forward(piece, index);
         chunk_.solve(state, solutions_[0], !gradients_);
         if (!gradients_) chunk_.write_output(state, solutions_[0]);
-        if (index + 1 < count || piece.children) chunk_.advance(state, solutions_[0], piece.state);
+        if (index + 1 < count || piece.children || returned) chunk_.advance(state, solutions_[0], piece.state);
       }
+      if (returned) states_.give(piece.segment, head_, piece.state);
     }
   }
 
@@ -158,9 +178,9 @@ class Walker {
     for (auto number = int32_t(pieces_.size()); number-- > 0;) {
       const Piece& piece = pieces_[number];
       replay(piece);
-      const Matrix* grad_state = piece.children > 1 ? &piece.grad_state : piece.children ? &grad_state_ : nullptr;
+      const Matrix* grad_state = leaving_gradient(piece);
       for (int count = count_chunks(piece), index = count; index-- > 0; grad_state = &grad_state_) {
-        const bool has_state = index > 0 || piece.parent >= 0;
+        const bool has_state = index > 0 || piece.parent >= 0 || piece.segment >= 0;
         if (index + 1 < count) chunk_.start(chunk_of(piece, index));
         const int64_t place = grouped ? piece.places.begin + index * kChunkTokens : 0;
         float* chunk_sums = sums + place * 2 * recurrence_.key_size;
@@ -172,6 +192,7 @@ class Walker {
         chunk_.write_keys(chunk_sums);
         if (relay) relay->pass(done);
       }
+      if (piece.parent < 0 && piece.segment >= 0) states_.give(piece.segment, head_, grad_state_);
       if (piece.parent >= 0 && pieces_[piece.parent].children > 1) pass_back(pieces_[piece.parent].grad_state);
     }
   }
@@ -188,6 +209,7 @@ class Walker {
   const RecurrenceTensors* const gradients_;
   const int piece_tokens_;
   ChunkBackward chunk_;
+  const CallersStates states_;
   const Matrix state_;
   Matrix grad_state_, transposed_states_[kMostPieceChunks];
   Solution solutions_[kMostPieceChunks];

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from packattn.attention.arguments import LARGEST_FACTOR
-from packattn.core.checks import DTYPES, check_like, is_dtensor
-from packattn.linear.arguments import Convolution, Recurrence
+from packattn.core.checks import DTYPES, INDEX_DTYPES, check_like, is_dtensor
+from packattn.linear.arguments import Convolution, Recurrence, StatefulRecurrence
 from packattn.plan import HEADER_ROWS, MAX_TOKENS
 from packattn.plan.checks import check_plan
 
@@ -42,6 +42,8 @@ class RecurrenceOptions(NamedTuple):
     by_channel: bool
     branches: bool
     holes: bool
+    normalize: bool
+    states: bool = False
 
 
 class RecurrenceSignature(NamedTuple):
@@ -61,9 +63,9 @@ def check_dimensions(name: str, tensor: Tensor, *dimensions: str) -> None:
         raise ValueError(f"packattn: {name} must be [{', '.join(dimensions)}], got {found}")
 
 
-def check_dispatchable(arguments: Convolution | Recurrence) -> None:
+def check_dispatchable(**arguments: object) -> None:
     """Refuse what would fail in torch's dispatcher, before the op could name it."""
-    for name, each in zip(arguments._fields, arguments, strict=True):
+    for name, each in arguments.items():
         if each is None and name in ("x", "weight", "query", "key", "value", "log_decay"):
             raise ValueError(f"packattn: {name} must be a tensor, got None")
         if isinstance(each, Tensor) and is_dtensor(each):
@@ -82,20 +84,30 @@ def _check_first(name: str, tensor: Tensor, *dimensions: str) -> tuple[list[int]
     return batch, batch[0] if batch else 1, tokens
 
 
+def _or_float32(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return (dtype,) if dtype == torch.float32 else (dtype, torch.float32)
+
+
+def find_reach(width: int, dilation: int) -> int:
+    """How far back a convolution looks, if its width and dilation are within the limits."""
+    if not 1 <= width <= MAX_WIDTH:
+        raise ValueError(f"packattn: weight's width must be from 1 to {MAX_WIDTH}, got {width}")
+    if not 1 <= dilation <= MAX_DILATION:
+        raise ValueError(f"packattn: dilation must be from 1 to {MAX_DILATION}, got {dilation}")
+    return (width - 1) * dilation
+
+
 def check_convolution(arguments: Convolution) -> ConvolutionSignature:
     x, weight, dilation = arguments.x, arguments.weight, arguments.dilation
     _, rows, tokens = _check_first("x", x, "channels")
     check_dimensions("weight", weight, "channels", "width")
     dtype, device, channels, width = x.dtype, x.device, x.shape[-1], weight.shape[1]
-    check_like("weight", weight, (channels, width), (dtype,), device)
+    check_like("weight", weight, (channels, width), _or_float32(dtype), device)
     if arguments.bias is not None:
-        check_like("bias", arguments.bias, (channels,), (dtype,), device)
+        check_like("bias", arguments.bias, (channels,), _or_float32(dtype), device)
     if not 1 <= channels <= MAX_CHANNELS:
         raise ValueError(f"packattn: x must have from 1 to {MAX_CHANNELS} channels, got {channels}")
-    if not 1 <= width <= MAX_WIDTH:
-        raise ValueError(f"packattn: weight's width must be from 1 to {MAX_WIDTH}, got {width}")
-    if not 1 <= dilation <= MAX_DILATION:
-        raise ValueError(f"packattn: dilation must be from 1 to {MAX_DILATION}, got {dilation}")
+    find_reach(width, dilation)
     check_plan(arguments, rows, tokens, tokens, device)
     return ConvolutionSignature(device, dtype, channels, width, dilation, ConvolutionOptions(arguments.silu))
 
@@ -117,7 +129,7 @@ def check_recurrence(arguments: Recurrence) -> RecurrenceSignature:
         raise ValueError(f"packattn: value is too large: batch x tokens x heads must not pass {MAX_ROWS}")
 
     by_channel = log_decay is not None and log_decay.ndim == value.ndim
-    gate_shape, gate_dtypes = (*batch, tokens, heads), (dtype,) if dtype == torch.float32 else (dtype, torch.float32)
+    gate_shape, gate_dtypes = (*batch, tokens, heads), _or_float32(dtype)
     check_like("log_decay", log_decay, (*gate_shape, key_size) if by_channel else gate_shape, gate_dtypes, device)
     if arguments.beta is not None:
         check_like("beta", arguments.beta, gate_shape, gate_dtypes, device)
@@ -130,5 +142,22 @@ def check_recurrence(arguments: Recurrence) -> RecurrenceSignature:
             f"packattn: value is too large: (documents + tokens / 64) x heads must not pass {MAX_SLOT_HEADS}"
         )
     cuts = arguments.cuts
-    options = RecurrenceOptions(arguments.beta is not None, by_channel, cuts == "branches", cuts == "holes")
+    delta = arguments.beta is not None
+    options = RecurrenceOptions(delta, by_channel, cuts == "branches", cuts == "holes", arguments.normalize)
     return RecurrenceSignature(device, dtype, heads, key_heads, key_size, value_size, options)
+
+
+def check_state(name: str, state: Tensor | None, arguments: StatefulRecurrence) -> None:
+    if state is not None:
+        check_like(name, state, arguments.state_shape, (arguments.state_dtype,), arguments.value.device)
+
+
+def check_stateful_recurrence(arguments: StatefulRecurrence) -> RecurrenceSignature:
+    check_dimensions("query", arguments.query, "tokens", "key heads", "key size")
+    signature, offsets = check_recurrence(arguments.recurrence), arguments.offsets
+    if signature.options.holes:
+        raise ValueError("packattn: states need a plan with no holes")
+    check_dimensions("offsets", offsets, "segments + 1")
+    check_like("offsets", offsets, (max(offsets.shape[0], 1),), INDEX_DTYPES, signature.device)
+    check_state("initial_state", arguments.initial_state, arguments)
+    return signature._replace(options=signature.options._replace(states=True))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from packattn import _C
 from packattn.core import machine
-from packattn.linear.arguments import Convolution, ConvolutionGradients, Recurrence, RecurrenceGradients
+from packattn.linear.arguments import Convolution, ConvolutionGradients, Recurrence, RecurrenceGradients, States
 
 
 def _machine() -> tuple[int, int]:
@@ -25,14 +25,14 @@ def _widen(gate: Tensor) -> Tensor:
     return (gate if gate.ndim == 4 else gate[..., None]).float()
 
 
-def recur(arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None) -> None:
+def recur(arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None, states: States | None) -> None:
     beta = None if arguments.beta is None else _widen(arguments.beta)
     arguments = arguments._replace(log_decay=_widen(arguments.log_decay), beta=beta)
     if gradients is None:
-        _C.cpu_recur(arguments, out, None, *_machine())
+        _C.cpu_recur(arguments, out, None, states, *_machine())
         return
     wide = {name: _widen(gate) for name in ("log_decay", "beta") if (gate := getattr(gradients, name)) is not None}
-    _C.cpu_recur(arguments, out, gradients._replace(**wide), *_machine())
+    _C.cpu_recur(arguments, out, gradients._replace(**wide), states, *_machine())
     for name, written in wide.items():
         if (gate := getattr(gradients, name)).dtype != torch.float32:
             gate.copy_(written.view_as(gate))

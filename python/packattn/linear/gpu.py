@@ -6,10 +6,12 @@ from collections.abc import Callable
 from torch import Tensor
 
 from packattn.attention.gpu import readable
-from packattn.linear.arguments import Convolution, ConvolutionGradients, Recurrence, RecurrenceGradients
+from packattn.core import machine
+from packattn.core.replay import dense_copy
+from packattn.linear.arguments import Convolution, ConvolutionGradients, Recurrence, RecurrenceGradients, States
 from packattn.linear.checks import ConvolutionSignature, RecurrenceSignature
 from packattn.triton_kernels.linear import convolution, launch
-from packattn.triton_kernels.linear.variant import Variant
+from packattn.triton_kernels.linear.variant import FAR_STRIDE, Variant
 
 
 def load_convolution(signature: ConvolutionSignature) -> Callable[..., None]:
@@ -22,15 +24,15 @@ def load_convolution(signature: ConvolutionSignature) -> Callable[..., None]:
 
 
 def load_recurrence(signature: RecurrenceSignature) -> Callable[..., None]:
-    variant = Variant(
-        element_bytes=signature.dtype.itemsize,
-        heads=signature.heads,
-        key_heads=signature.key_heads,
-        key_size=signature.key_size,
-        value_size=signature.value_size,
-        **signature.options._asdict(),
-    )
-    return functools.partial(_recur, variant)
+    return functools.partial(_recur, _variant(signature._replace(options=signature.options._replace(normalize=False))))
+
+
+@functools.cache
+def _variant(signature: RecurrenceSignature) -> Variant:
+    """The norm has a kernel of its own, so calls with it and without share the others."""
+    device, dtype, heads, key_heads, key_size, value_size, options = signature
+    flags = {name: flag for name, flag in options._asdict().items() if name != "normalize"}
+    return Variant(machine.architecture(device), dtype, heads, key_heads, key_size, value_size, **flags)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -49,15 +51,23 @@ def _convolve(
         convolution.backward(arguments, variant, readable(out[:, :, None], variant.alignment)[:, :, 0], gradients)
 
 
-def _recur(variant: Variant, arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None) -> None:
+def _near(tensor: Tensor, variant: Variant) -> Tensor:
+    """The tensor, or a copy if the kernels cannot read it where it lies, or its tokens lie too far apart."""
+    return readable(tensor, variant.alignment) if tensor.stride(1) < FAR_STRIDE else dense_copy(tensor)
+
+
+def _recur(
+    variant: Variant, arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None, states: States | None
+) -> None:
     arguments = arguments._replace(
-        query=readable(arguments.query, variant.alignment),
-        key=readable(arguments.key, variant.alignment),
-        value=readable(arguments.value, variant.alignment),
+        query=_near(arguments.query, variant),
+        key=_near(arguments.key, variant),
+        value=_near(arguments.value, variant),
         log_decay=_dense(arguments.log_decay),
         beta=None if arguments.beta is None else _dense(arguments.beta),
     )
+    states = states and states._replace(initial=_dense(states.initial))
     if gradients is None:
-        launch.forward(arguments, variant, out)
+        launch.forward(arguments, variant, out, states)
     else:
-        launch.backward(arguments, variant, readable(out, variant.alignment), gradients)
+        launch.backward(arguments, variant, _near(out, variant), gradients, states)

@@ -18,8 +18,8 @@ from packattn.plan import HEADER_ROWS, SLOT_TOKENS, Plan
 from packattn.plan.checks import check_plan
 from packattn.plan.verify import Record, with_verified_plan
 
-# Linear attention's GPU kernels take this many tokens, a power of two, in one step.
-CHUNK_TOKENS = 32
+# What the ops' schemas call `Paths.runs_before` and `Paths.runs`.
+_RUN_TABLES = ("chunks_before", "chunks")
 
 
 class Links(NamedTuple):
@@ -38,22 +38,18 @@ class Links(NamedTuple):
     """By rank: the rank at which its children start, which is where those of the rank before it end."""
 
 
-class Chunks(NamedTuple):
-    """The columns of `Paths.chunks`. A chunk is up to `CHUNK_TOKENS` tokens, and ends wherever its tree branches.
+class Runs(NamedTuple):
+    """The columns of `Paths.runs`. A *run* is tokens of a tree with no branch between them.
 
-    A chunk that has several children is a *fork*. Each number below is -1 where there is no such thing.
+    A run that others continue is a *fork*. Each of the last two is -1 where there is no such thing.
     """
 
     begin: Tensor
     end: Tensor
-    source: Tensor
-    """The number of the state that it starts from."""
-    target: Tensor
-    """The number of the state that it leaves, if anything continues it."""
     fork: Tensor
     """Its number among the forks."""
     resumes: Tensor
-    """The fork that it continues, unless that is the chunk just before it."""
+    """The fork that it continues."""
 
 
 class Paths(NamedTuple):
@@ -62,10 +58,10 @@ class Paths(NamedTuple):
     plan: Plan
     links: Tensor | None = None
     """`[B, 4, T + 1]` int32, as `Links` describes, if the plan has cuts."""
-    chunks_before: Tensor | None = None
-    """`[T + 1]` int32, for trees: how many chunks start before each token."""
-    chunks: Tensor | None = None
-    """int32 rows, for trees, as `Chunks` describes. Those past the last chunk are empty."""
+    runs_before: Tensor | None = None
+    """`[T + 1]` int32, for trees: how many runs start before each token."""
+    runs: Tensor | None = None
+    """int32 rows, for trees, as `Runs` describes. Those past the last run are empty."""
 
 
 def plan_paths(plan: Plan) -> Paths:
@@ -77,20 +73,22 @@ def plan_paths(plan: Plan) -> Paths:
     return Paths(plan, torch.ops.packattn.plan_links.default(*plan)) if plan.cuts else Paths(plan)
 
 
-def with_verified_paths(record: Record) -> Record:
-    """A record that has a `Plan`'s fields and some of `Paths`', with values that the kernels can trust.
+def with_verified_paths(record: Record, segments: Tensor | None = None) -> Record:
+    """A record that has a `Plan`'s fields and some of its `Paths`' tables, with values that the kernels can trust.
 
     Tables are sealed as plans are. They follow from the plan, so those whose seal is broken are simply found again.
+    If each token's segment is given, a run ends with each segment too.
     """
     record = with_verified_plan(record)
     plan = Plan(record.queries, record.keys, record.slots, record.cuts)
-    names = ("links",) if "links" in record._fields else ("chunks_before", "chunks")
-    if not plan.cuts or ("chunks" in names and plan.cuts != "branches"):
+    names = ("links",) if "links" in record._fields else _RUN_TABLES
+    if not plan.cuts or (names == _RUN_TABLES and plan.cuts != "branches"):
         return record._replace(**dict.fromkeys(names))
-    if all(_is_sealed(getattr(record, name), name, plan.keys) for name in names):
+    if segments is None and all(_is_sealed(getattr(record, name), name, plan.keys) for name in names):
         return record
-    paths = Paths(plan, *_plan_branches(*plan)) if "chunks" in names else Paths(plan, _plan_links(*plan))
-    return record._replace(**{name: getattr(paths, name) for name in names})
+    links = _plan_links(*plan)
+    tables = _find_runs(plan, links, segments) if names == _RUN_TABLES else (links,)
+    return record._replace(**dict(zip(names, tables, strict=True)))
 
 
 def _seal(table: Tensor, name: str, keys: Tensor) -> Tensor:
@@ -103,9 +101,9 @@ def _is_sealed(table: Tensor | None, name: str, keys: Tensor) -> bool:
     return table is not None and its_keys is keys and rest == [name, _C.fingerprint(WRITES, table, keys)]
 
 
-def most_forks(chunks: Tensor | None, tokens: int) -> int:
-    """A fork has at least two children, and each of them starts a segment that has tokens."""
-    return 0 if chunks is None else min(len(chunks) - tokens // CHUNK_TOKENS, tokens) // 2
+def most_forks(runs: int, tokens: int, by_segment: bool) -> int:
+    """A fork has at least two children, unless runs end with each segment."""
+    return min(runs, tokens) // (1 if by_segment else 2)
 
 
 def find_links(keys: Tensor) -> Tensor:
@@ -125,29 +123,24 @@ def find_links(keys: Tensor) -> Tensor:
     return torch.cat([by_token, torch.searchsorted(parent_ranks, numbers)[:, None]], 1).int()
 
 
-def _find_chunks(keys: Tensor, links: Tensor, room: int) -> tuple[Tensor, Tensor]:
-    until = pad(_until(keys)[0], (0, 1))
-    positions, numbers = (torch.arange(count, device=keys.device) for count in (len(until), room))
+def _find_runs(plan: Plan, links: Tensor, segments: Tensor | None) -> tuple[Tensor, Tensor]:
+    until, room = pad(_until(plan.keys)[0], (0, 1)), _most_runs(plan.keys, plan.slots)
     # Tokens that end together have no branch between them.
-    unbranched_since = (positions * (until != until.roll(1))).cummax(0).values
-    places = (positions - unbranched_since) % positions.new_full((), CHUNK_TOKENS)
-    begun = ((until > 0) & (places == 0)).cumsum(0)[:-1]
-    before = pad(begun, (1, 0))
+    starts = until != until.roll(1)
+    if segments is not None:
+        starts[1:-1] |= segments.diff() != 0
+    begun = ((until > 0) & starts).cumsum(0)[:-1]
+    before, numbers = pad(begun, (1, 0)), torch.arange(room, device=until.device)
     begin, next_begin = (torch.searchsorted(begun, numbers + step) for step in (1, 2))
-    own_until = until[begin]
-    end = torch.minimum(next_begin, own_until)
-    continued = end < own_until
-    target, fork = _number(continued), _number(continued & (until[end] != own_until))
+    end = torch.minimum(next_begin, until[begin])
+    fork = _number(end < until[begin])
     parent = (before[Links(*links[0]).previous[begin] + 1] - 1).clamp_(max=room)
-    source, resumes = pad(target, (0, 1), value=-1)[parent], pad(fork, (0, 1), value=-1)[parent]
-    resumes.masked_fill_(parent == numbers - 1, -1)
-    chunks = torch.stack(Chunks(begin, end, source, target, fork, resumes), 1).int()
+    runs = torch.stack(Runs(begin, end, fork, pad(fork, (0, 1), value=-1)[parent]), 1).int()
 
     # A window would end each token's span at a place of its own, which looks like more branches than there are.
-    forks = most_forks(chunks, len(begun))
-    fits = (before[-1] <= room) & (fork < forks).all() & (target < len(begun) // CHUNK_TOKENS + forks).all()
+    fits = (before[-1] <= room) & (fork < most_forks(room, len(begun), segments is not None)).all()
     assert_async(fits, "packattn: a convolution or linear attention needs a plan with no window")
-    return before.int(), chunks
+    return before.int(), runs
 
 
 def _until(keys: Tensor) -> Tensor:
@@ -160,12 +153,11 @@ def _number(flags: Tensor) -> Tensor:
     return flags.cumsum(0) * flags - 1
 
 
-def _most_chunks(keys: Tensor, slots: Tensor) -> int:
-    """For one row of trees. Its slots tell a bound on its segments, each of which may end a chunk early."""
+def _most_runs(keys: Tensor, slots: Tensor) -> int:
+    """For one row of trees. Its slots tell a bound on its segments."""
     if keys.shape[0] != 1:
         raise ValueError(f"packattn: a plan whose cuts are branches must have one row, got {keys.shape[0]}")
-    tokens = keys.shape[1]
-    return slots.shape[0] - HEADER_ROWS - 2 * tokens // SLOT_TOKENS + tokens // CHUNK_TOKENS
+    return slots.shape[0] - HEADER_ROWS - 2 * keys.shape[1] // SLOT_TOKENS
 
 
 def _verified(*parts: Any) -> Plan:
@@ -185,15 +177,15 @@ def _plan_links_fake(queries: Tensor, keys: Tensor, slots: Tensor, cuts: str) ->
 
 
 def _plan_branches(*parts: Any) -> tuple[Tensor, Tensor, Tensor]:
-    _, keys, slots, _ = plan = _verified(*parts)
+    plan = _verified(*parts)
     links = _plan_links(*plan)
-    before, chunks = _find_chunks(keys, links, _most_chunks(keys, slots))
-    return links, _seal(before, "chunks_before", keys), _seal(chunks, "chunks", keys)
+    tables = _find_runs(plan, links, None)
+    return links, _seal(tables[0], _RUN_TABLES[0], plan.keys), _seal(tables[1], _RUN_TABLES[1], plan.keys)
 
 
 def _plan_branches_fake(queries: Tensor, keys: Tensor, slots: Tensor, cuts: str) -> tuple[Tensor, Tensor, Tensor]:
-    chunks = keys.new_empty(_most_chunks(keys, slots), len(Chunks._fields))
-    return _plan_links_fake(queries, keys, slots, cuts), keys.new_empty(keys.shape[1] + 1), chunks
+    runs = keys.new_empty(_most_runs(keys, slots), len(Runs._fields))
+    return _plan_links_fake(queries, keys, slots, cuts), keys.new_empty(keys.shape[1] + 1), runs
 
 
 _PLAN = "Tensor queries, Tensor keys, Tensor slots, str cuts"

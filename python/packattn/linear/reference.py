@@ -6,8 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packattn.linear.arguments import Convolution, ConvolutionGradients, Recurrence, RecurrenceGradients
-from packattn.linear.paths import CHUNK_TOKENS, Links, find_links
+from packattn.linear.arguments import (
+    NORM_EPSILON,
+    Convolution,
+    ConvolutionGradients,
+    Recurrence,
+    RecurrenceGradients,
+    States,
+)
+from packattn.linear.paths import Links, find_links
+
+# The backward keeps the states of this many tokens at once.
+CHUNK_TOKENS = 32
 
 
 def _previous(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,11 +82,26 @@ class _Rows(NamedTuple):
     beta: Tensor
 
 
+def _norm_factors(rows: Tensor) -> Tensor:
+    return (rows.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
+
+
+def _keys(tensor: Tensor, normalize: bool) -> Tensor:
+    rows = _widen(tensor).flatten(0, 1)
+    return rows * _norm_factors(rows) if normalize else rows
+
+
+def _through_norm(tensor: Tensor, grad_units: Tensor, real: Tensor) -> Tensor:
+    rows, grad = _widen(tensor).flatten(0, 1)[real], grad_units[real]
+    units = rows * (factors := _norm_factors(rows))
+    return grad_units.index_put_((real,), (grad - units * (units * grad).sum(-1, keepdim=True)) * factors)
+
+
 def _rows(arguments: Recurrence) -> _Rows:
     value = _widen(arguments.value).flatten(0, 1)
     tokens, heads, _ = value.shape
     query, key = (
-        _widen(part).flatten(0, 1).repeat_interleave(heads // part.shape[2], 1)
+        _keys(part, arguments.normalize).repeat_interleave(heads // part.shape[2], 1)
         for part in (arguments.query, arguments.key)
     )
     log_decay = arguments.log_decay.to(value.dtype).reshape(tokens, heads, -1, 1)
@@ -86,15 +111,22 @@ def _rows(arguments: Recurrence) -> _Rows:
     )
 
 
-def _chunks(real: Tensor, previous: Tensor) -> list[tuple[int, list[int]]]:
-    """Runs of tokens, each with the token that it continues, which ends an earlier run."""
-    steps = list(zip(real.tolist(), previous[real].tolist(), strict=True))
-    ends = {parent for token, parent in steps if parent != token - 1}
-    chunks: list[tuple[int, list[int]]] = []
-    for token, parent in steps:
-        if parent < 0 or parent in ends or len(chunks[-1][1]) == CHUNK_TOKENS:
-            chunks.append((parent, []))
-        chunks[-1][1].append(token)
+class _Chunk(NamedTuple):
+    parent: int
+    """The token that it continues, which ends an earlier chunk, or -1."""
+    tokens: list[int]
+    segment: int
+
+
+def _chunks(real: Tensor, previous: Tensor, states: States | None) -> list[_Chunk]:
+    segments = torch.zeros_like(real) if states is None else states.segments[real]
+    steps = list(zip(real.tolist(), previous[real].tolist(), segments.tolist(), strict=True))
+    ends = {parent for token, parent, _ in steps if parent != token - 1}
+    chunks: list[_Chunk] = []
+    for token, parent, segment in steps:
+        if parent < 0 or parent in ends or len(chunks[-1].tokens) == CHUNK_TOKENS or segment != chunks[-1].segment:
+            chunks.append(_Chunk(parent, [], segment))
+        chunks[-1].tokens.append(token)
     return chunks
 
 
@@ -107,28 +139,38 @@ def _steps(rows: _Rows, delta: bool, state: Tensor, tokens: list[int]) -> Iterat
         yield token, decayed, residual, state
 
 
-def _walk(rows: _Rows, delta: bool, chunks: list[tuple[int, list[int]]], out: Tensor) -> dict[int, Tensor]:
-    """Write the output, and return the states that chunks start from, by the token that leaves them."""
-    states = dict.fromkeys((parent for parent, _ in chunks), rows.key.new_zeros(rows.key.shape[1:3] + out.shape[-1:]))
-    for parent, tokens in chunks:
-        for token, _, _, state in _steps(rows, delta, states[parent], tokens):
+def _walk(
+    rows: _Rows, delta: bool, chunks: list[_Chunk], initial: Tensor | None, out: Tensor, final: Tensor | None
+) -> list[Tensor]:
+    """Write the output and each segment's last state, and return the state that each chunk starts from."""
+    left, entering = {-1: rows.key.new_zeros(rows.key.shape[1:3] + out.shape[-1:])}, []
+    for parent, tokens, segment in chunks:
+        entering.append(left[parent] if parent >= 0 or initial is None else initial[segment])
+        for token, _, _, state in _steps(rows, delta, entering[-1], tokens):
             out[token] = (rows.query[token] * state).sum(1)
-        if token in states:
-            states[token] = state
-    return states
+        left[token] = state
+        if final is not None:
+            final[segment] = state
+    return entering
 
 
-def recur(arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None) -> None:
-    rows, delta, chunks = _rows(arguments), arguments.beta is not None, _chunks(*_previous(arguments.keys))
+def recur(arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | None, states: States | None) -> None:
+    real, previous = _previous(arguments.keys)
+    rows, delta, chunks = _rows(arguments), arguments.beta is not None, _chunks(real, previous, states)
+    initial, carried = (None, None) if states is None else (states.initial, states.carried)
     if gradients is None:
-        _walk(rows, delta, chunks, out.zero_().flatten(0, 1))
+        _walk(rows, delta, chunks, initial, out.zero_().flatten(0, 1), carried)
         return
-    upstream = _widen(out).flatten(0, 1)
-    states, grads = _walk(rows, delta, chunks, torch.empty_like(upstream)), _Rows._make(map(torch.zeros_like, rows))
+    upstream, grads = _widen(out).flatten(0, 1), _Rows._make(map(torch.zeros_like, rows))
+    entering = _walk(rows, delta, chunks, initial, torch.empty_like(upstream), None)
     grad_states: dict[int, Tensor | float] = {}
-    for parent, tokens in reversed(chunks):
+    for parent, tokens, segment in reversed(chunks):
         grad_state = grad_states.pop(tokens[-1], 0.0)
-        for token, decayed, residual, state in reversed(list(_steps(rows, delta, states[parent], tokens))):
+        if carried is not None:
+            # Only a segment's last chunk finds anything there.
+            grad_state = carried[segment] + grad_state
+            carried[segment] = 0
+        for token, decayed, residual, state in reversed(list(_steps(rows, delta, entering.pop(), tokens))):
             grads.query[token] = arguments.output_scale * (state * upstream[token, :, None]).sum(2, keepdim=True)
             grad_state = rows.query[token] * upstream[token, :, None] + grad_state
             grad_written = (rows.key[token] * grad_state).sum(1, keepdim=True)
@@ -140,9 +182,14 @@ def recur(arguments: Recurrence, out: Tensor, gradients: RecurrenceGradients | N
                 grad_state = grad_state - rows.key[token] * grads.value[token]
             grads.log_decay[token] = (grad_state * decayed).sum_to_size(rows.log_decay.shape[1:])
             grad_state = grad_state * rows.log_decay[token].exp()
-        grad_states[parent] = grad_state + grad_states.get(parent, 0.0)
+        if parent >= 0:
+            grad_states[parent] = grad_state + grad_states.get(parent, 0.0)
+        elif carried is not None:
+            carried[segment] = grad_state
 
-    by_group = (grad.unflatten(1, (arguments.key.shape[2], -1)).sum(2) for grad in (grads.query, grads.key))
+    by_group = [grad[..., 0].unflatten(1, (arguments.key.shape[2], -1)).sum(2) for grad in (grads.query, grads.key)]
+    if arguments.normalize:
+        by_group = [_through_norm(*pair, real) for pair in zip(arguments[:2], by_group, strict=True)]
     for result, grad in zip(gradients, (*by_group, grads.value, grads.log_decay, grads.beta), strict=True):
         if result is not None:
             result.copy_(grad.view(result.shape))

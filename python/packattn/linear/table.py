@@ -1,8 +1,8 @@
 """The tables of the two ops' kernels, fastest first.
 
 A kernel is launched as `launch(arguments, out, None)` for the forward, and as `launch(arguments, grad_out, gradients)`
-for the backward. Its tensors have a batch dimension and at least one token. It writes every element of the contiguous
-tensors that it is given to fill.
+for the backward. Linear attention's also takes its `States` or None. Its tensors have a batch dimension and at least
+one token. It writes every element of the contiguous tensors that it is given to fill.
 """
 
 import functools
@@ -20,7 +20,7 @@ from packattn.linear.checks import ConvolutionSignature, RecurrenceSignature
 
 COMPILED = (torch.bfloat16, torch.float16, torch.float32)
 CONVOLUTION_OPTIONS = ("silu",)
-RECURRENCE_OPTIONS = ("delta", "by_channel", "branches", "holes")
+RECURRENCE_OPTIONS = ("delta", "by_channel", "branches", "holes", "normalize", "states")
 
 
 def _gpu(name: str) -> Callable[[Any], Any]:

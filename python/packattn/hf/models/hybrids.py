@@ -40,8 +40,8 @@ class Route(Placeholder):
 
     def mark_dynamic(self) -> None:
         """If the paths go into a graph, let it take any others."""
-        (queries, keys, slots, _), links, chunks_before, chunks = self.paths
-        for tensor, dim in ((queries, 1), (keys, 1), (slots, 0), (links, 2), (chunks_before, 0), (chunks, 0)):
+        (queries, keys, slots, _), links, runs_before, runs = self.paths
+        for tensor, dim in ((queries, 1), (keys, 1), (slots, 0), (links, 2), (runs_before, 0), (runs, 0)):
             mark_dynamic(tensor, dim)
 
     def check_followed(self, model: Any) -> None:
@@ -66,7 +66,10 @@ def _convolve(
     """`[B, C, T]`, which the layers have transposed from `[B, T, C]`."""
     route.convolutions += 1
     fused = "silu" if activation in ("silu", "swish") else None
-    out = convolve(hidden_states.mT.to(weight.dtype), weight, route.on(weight.device), bias, fused, dilation)
+    # The op takes float32 weights beside narrower tokens.
+    narrower = weight.dtype == torch.float32 and hidden_states.dtype != torch.float64
+    x = hidden_states.mT if narrower else hidden_states.mT.to(weight.dtype)
+    out = convolve(x, weight, route.on(weight.device), bias, fused, dilation)
     return (out if fused or activation is None else ACT2FN[activation](out)).to(hidden_states.dtype).mT
 
 
@@ -82,16 +85,11 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     """The gated delta rule, and KDA, whose decay `g` is by channel. There is no cache to take a last state."""
     route.recurrences += 1
-    if use_qk_l2norm_in_kernel:
-        query, key = _unit(query), _unit(key)
-    wide = torch.promote_types(value.dtype, torch.float32)
-    query, key, paths = query.to(value.dtype), key.to(value.dtype), route.on(value.device)
-    return recur(query, key, value, g.to(wide), paths, beta.to(wide)).to(value.dtype), None
-
-
-def _unit(tensor: Tensor) -> Tensor:
-    tensor = tensor.float()
-    return tensor * (tensor.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    dtype, wide = value.dtype, torch.promote_types(value.dtype, torch.float32)
+    g, beta = (gate if gate.dtype == dtype else gate.to(wide) for gate in (g, beta))
+    paths = route.on(value.device)
+    out = recur(query.to(dtype), key.to(dtype), value, g, paths, beta, normalize=use_qk_l2norm_in_kernel)
+    return out.to(dtype), None
 
 
 def _mamba2(

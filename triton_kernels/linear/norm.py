@@ -1,0 +1,68 @@
+"""`normalize`: scales the queries and the keys to unit length, and takes their gradients back through that."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from packattn.attention.arguments import strides
+from packattn.linear import arguments
+from packattn.triton_kernels.compat.launcher import cached_kernel
+from packattn.triton_kernels.linear.variant import Variant
+from packattn.triton_kernels.plan.slots import load_spans
+from packattn.triton_kernels.tiles import View
+
+EPSILON = tl.constexpr(arguments.NORM_EPSILON)
+TILE_ELEMENTS = tl.constexpr(2048)
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+
+@cached_kernel(triton.jit)
+def norm_kernel(
+    views: tl.tuple,
+    results: tl.tuple,
+    key_spans: tl.tensor,
+    rows: tl.int32,
+    tokens: tl.int32,
+    BACKWARD: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    """A row is one head of one token. In the backward the results start as the gradients of the unit rows."""
+    COUNT: tl.constexpr = TILE_ELEMENTS // V.key_block
+    ALIGNMENT: tl.constexpr = V.alignment
+    row, channels = tl.program_id(0) * COUNT + tl.arange(0, COUNT), tl.arange(0, V.key_block)[None, :]
+    position, head = (row // V.key_heads).to(tl.int64), (row % V.key_heads).to(tl.int64)
+    batch, token = (row // V.key_heads // tokens).to(tl.int64), (row // V.key_heads % tokens).to(tl.int64)
+    exists = row < rows
+    if BACKWARD:
+        # Padding may hold NaN, and its gradients stay zero.
+        seen_from, seen_to = load_spans(key_spans, tl.zeros([], tl.int32), tokens, position, exists)
+        exists = seen_from < seen_to
+    mask = exists[:, None] & (channels < V.key_size)
+    for index in tl.static_range(len(views)):
+        view, result = views[index], results[index] + row.to(tl.int64)[:, None] * V.key_size + channels
+        offsets = batch * view.batch_stride + token * view.token_stride + head * view.head_stride
+        tile = tl.load(view.data + tl.multiple_of(offsets, ALIGNMENT)[:, None] + channels, mask, 0.0).to(tl.float32)
+        factor = tl.rsqrt(tl.sum(tile * tile, 1, keep_dims=True) + EPSILON)
+        tile *= factor
+        if BACKWARD:
+            gradient = tl.load(result, mask, 0.0).to(tl.float32)
+            tile = (gradient - tile * tl.sum(tile * gradient, 1, keep_dims=True)) * factor
+        tl.store(result, tile, mask)
+
+
+def _launch(call: arguments.Recurrence, variant: Variant, results: tuple[Tensor, Tensor], backward: bool) -> None:
+    rows, tokens = call.key.numel() // variant.key_size, call.key.shape[1]
+    views = tuple(View(each, *strides(each)) for each in (call.query, call.key))
+    programs = triton.cdiv(rows, TILE_ELEMENTS.value // variant.key_block)
+    norm_kernel.launch(programs, (views, results, call.keys, rows, tokens, backward, variant), OPTIONS)
+
+
+def normalized(call: arguments.Recurrence, variant: Variant) -> arguments.Recurrence:
+    """The call on unit queries and keys."""
+    query, key = call.query.new_empty(call.query.shape), call.key.new_empty(call.key.shape)
+    _launch(call, variant, (query, key), False)
+    return call._replace(query=query, key=key)
+
+
+def differentiate(call: arguments.Recurrence, variant: Variant, gradients: arguments.RecurrenceGradients) -> None:
+    _launch(call, variant, (gradients.query, gradients.key), True)
