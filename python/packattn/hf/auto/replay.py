@@ -25,11 +25,13 @@ class Learned(NamedTuple):
 
 def recall(state: State, layers: Layers, tokens: Tensor) -> Learned:
     learned = Learned(state.padding_is_read, not layers.vouched or layers.vouched in state.quiet)
+    if state.group is not None:  # Its ranks must decide alike, and the addresses of their tensors differ.
+        return learned
     # Calls that draw nothing have one state. Their tokens tell them apart, unless those are made anew as well.
     loose = hash((tokens.shape, *(each.numpy().tobytes() for each in generator_states(tokens.device))))
     exact = hash((loose, tokens.data_ptr()))
     before, had_gradients = state.calls.get(exact) or state.calls.get(loose) or (learned, True)
-    is_noisy = bool(layers.noise) or not before.is_quiet
+    is_noisy = bool(layers.noise) or not learned.is_quiet
     is_repeat = torch.is_grad_enabled() and (exact in state.calls or not had_gradients)
     if is_in_backward() or (is_noisy and is_repeat):
         return before
