@@ -103,7 +103,11 @@ def time_steps(way: str, args: argparse.Namespace) -> dict[str, str]:
         if way != "as drawn":
             packattn.balance(trainer, split=2 if "split" in way else 1)
         metrics = trainer.train().metrics
-    return {"rows": way, "s a step": f"{metrics['train_runtime'] / args.rounds:.2f}", "loss": f"{metrics['train_loss']:.5f}"}
+    return {
+        "rows": way,
+        "s a step": f"{metrics['train_runtime'] / args.rounds:.2f}",
+        "loss": f"{metrics['train_loss']:.5f}",
+    }
 
 
 def main() -> None:

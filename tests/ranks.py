@@ -52,7 +52,9 @@ class _Ranks:
         self.folder, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
         for rank in range(ranks):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, ranks, f"{self.folder.name}/store", theirs), daemon=True)
+            process = context.Process(
+                target=_serve, args=(rank, ranks, f"{self.folder.name}/store", theirs), daemon=True
+            )
             process.start()
             theirs.close()
             self.pipes.append(ours)

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from ranks import gather, on_four_ranks, on_two_ranks
 from shrink import VOCABULARY, tiny_config
 from test_hf_refusals import refused
 from test_hf_trainers import data, tokenizer
@@ -16,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 import packattn
+from ranks import gather, on_four_ranks, on_two_ranks
 
 trl = pytest.importorskip("trl")
 pytestmark = pytest.mark.xdist_group("balance")
@@ -173,7 +173,9 @@ def test_what_cannot_be_kept_the_same_or_dealt_is_refused():
 
     plain, rated = make("plain"), data(prompt=spelled(TEXTS), completion=spelled(ANSWERS), label=[True] * len(TEXTS))
     masked = build(tiny_config("bert"), "packattn_auto", transformers.AutoModelForMaskedLM)
-    kto = trl.KTOTrainer(plain.model, make("plain").model, trl.KTOConfig(**OPTIONS), rated, processing_class=tokenizer())
+    kto = trl.KTOTrainer(
+        plain.model, make("plain").model, trl.KTOConfig(**OPTIONS), rated, processing_class=tokenizer()
+    )
     for cause, trainer in [
         ("KTO estimates", kto),
         ('loss_type="aot"', make("dpo", loss_type=["sigmoid", "aot"])),

@@ -1,7 +1,7 @@
 """The records in which linear attention's kernels take their tensors.
 
-Each one that holds a `View` ends with `last`, which is None. Triton makes a stride of 1 a constant, and release 3.6 loses
-the constants of an inner tuple unless one of the outer tuple's own comes after them.
+Each one that holds a `View` ends with `last`, which is None. Triton makes a stride of 1 a constant, and release 3.6
+loses the constants of an inner tuple unless one of the outer tuple's own comes after them.
 """
 
 from typing import Any, NamedTuple
@@ -59,8 +59,8 @@ class Scratch(NamedTuple):
     inverse: Any
     """`[B, heads, terms, T, chunk]`: the same for `T`, as the terms of a fine product."""
     decays: Any
-    """`[B, heads, 5, T]`, which decays.py names. By channel it is `[B, heads, T, key block]`, and has `whole` in each
-    chunk's first row."""
+    """`[B, heads, kinds, T]`, which decays.py names. By channel it is `[B, heads, T, key block]`, and has `whole` in
+    each chunk's first row."""
     decayed: Any
     """`[B, heads, 3, T, key block]`, for a decay by channel: the queries and keys of `Decayed`."""
     states: Any
@@ -68,11 +68,12 @@ class Scratch(NamedTuple):
     grad_states: Any
     forks: Any
     """The same in float32, for the states at which a tree branches."""
-    grad_forks: Any
+    grad_branches: Any
+    """The same, for what each run passes back to the fork that it continues."""
     counters: Any
     """Zeros at first. chunks.py names them, and describes the next two."""
     walks: Any
-    """The documents that must be walked: trees that branch, and then the longest."""
+    """The documents that must be walked: trees that branch, and then the longest. The trees' leaves follow."""
     chunks: Any
     """Every chunk, in no fixed order."""
 

@@ -1,6 +1,7 @@
 """A document's runs and chunks, and the lists from which kernels take their work.
 
-A document that is no tree is one run. A run's chunks start at its first token.
+A document that is no tree is one run. A run's chunks start at its first token. A *leaf* is a run that continues a fork
+and is none itself. One program walks all of a tree but its leaves, which are walked side by side in another launch.
 """
 
 from typing import NamedTuple
@@ -13,8 +14,11 @@ from packattn.triton_kernels.linear.arguments import Inputs, Round, Scratch
 from packattn.triton_kernels.plan.slots import load_spans
 
 RUN_WORDS = tl.constexpr(len(paths.Runs._fields))
-# The scratch's counters: its documents, how many of those are long, its chunks, and the tickets that walks have drawn.
-WALKS, LONG_WALKS, CHUNKS, TICKETS, COUNTERS = (tl.constexpr(index) for index in range(5))
+# What a launch of a walk takes.
+DOCUMENTS, LEAVES, LEAVES_IN_REVERSE, PHASES = (tl.constexpr(index) for index in range(4))
+# The scratch's counters: its documents, how many of those are long, its leaves, its chunks, and each phase's tickets.
+WALKS, LONG_WALKS, LEAF_WALKS, CHUNKS, TICKETS = (tl.constexpr(index) for index in range(5))
+COUNTERS = TICKETS.value + PHASES.value
 
 
 class Document(NamedTuple):
@@ -36,6 +40,7 @@ class Run(NamedTuple):
     resumes: tl.tensor
     segment: tl.tensor
     """-1 in a call that has no states."""
+    number: tl.tensor
 
 
 class Place(NamedTuple):
@@ -79,14 +84,36 @@ def runs_of(inputs: Inputs, span: Document, V: tl.constexpr) -> tuple[tl.tensor,
 
 
 @triton.jit
+def read_run(inputs: Inputs, number: tl.tensor) -> tl.tuple:
+    """A row of the table of runs."""
+    words = inputs.runs + tl.cast(number, tl.int64) * RUN_WORDS
+    return tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+
+
+@triton.jit
 def load_run(inputs: Inputs, document: Document, number: tl.tensor, V: tl.constexpr) -> Run:
     none = document.batch * 0 - 1
-    begin, end, fork, resumes = document.begin, document.end, none, none
-    if V.branches:
-        words = inputs.runs + tl.cast(number, tl.int64) * RUN_WORDS
-        begin, end, fork, resumes = tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3)
+    begin, end, fork, resumes = read_run(inputs, number) if V.branches else (document.begin, document.end, none, none)
     segment = tl.load(inputs.segments + begin, begin < end, 0) if V.states else none
-    return Run(document.batch, begin, end, fork, resumes, segment)
+    return Run(document.batch, begin, end, fork, resumes, segment, number)
+
+
+@triton.jit
+def is_leaf(fork: tl.tensor, resumes: tl.tensor) -> tl.tensor:
+    return (fork < 0) & (resumes >= 0)
+
+
+@triton.jit
+def walks_run(document: Document, run: Run, V: tl.constexpr) -> tl.tensor:
+    """A leaf is listed as a document of its own."""
+    return ~is_leaf(run.fork, run.resumes) | (run.begin == document.begin) if V.branches else True
+
+
+@triton.jit
+def next_sibling(inputs: Inputs, number: tl.tensor) -> tl.tensor:
+    """The first later run that does not descend from this one. A run's first child is the very next."""
+    begin = read_run(inputs, number)[0]
+    return tl.load(inputs.runs_before + tl.maximum(tl.load(inputs.key_spans + 2 * begin + 1), begin + 1))
 
 
 @triton.jit
@@ -110,6 +137,18 @@ def with_masks(inputs: Inputs, round: Round, place: Place, V: tl.constexpr) -> C
 
 
 @triton.jit
+def listed_walks(scratch: Scratch, phase: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """Where a phase's walks start in their list, how many they are, and how many of those count as long."""
+    count, long_count = tl.load(scratch.counters + WALKS), tl.load(scratch.counters + LONG_WALKS)
+    first = count * 0
+    if V.branches:  # noqa: SIM102
+        if phase != DOCUMENTS:
+            first, count = count, tl.load(scratch.counters + LEAF_WALKS)
+            long_count = count
+    return first, count, long_count
+
+
+@triton.jit
 def load_walk(scratch: Scratch, index: tl.tensor) -> Document:
     words = scratch.walks + index * DOCUMENT_WORDS
     return Document(tl.load(words), tl.load(words + 1), tl.load(words + 2))
@@ -130,8 +169,8 @@ def count_items(scratch: Scratch, round: Round, HEADS: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def load_item(scratch: Scratch, round: Round, index: tl.tensor, HEADS: tl.constexpr) -> Item:
-    """A chunk, for so many heads."""
+    """A chunk, for so many heads. Items go against the walks' order, so each kernel starts on what is still in L2."""
     teams = round.heads // HEADS
-    words = scratch.chunks + (index // teams).to(tl.int64) * CHUNK_WORDS
+    words = scratch.chunks + (tl.load(scratch.counters + CHUNKS) - 1 - index // teams).to(tl.int64) * CHUNK_WORDS
     place = Place(tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3), tl.load(words + 4))
     return Item(place, round.first_head + index % teams * HEADS, tl.load(words + 5) != 0)

@@ -20,6 +20,9 @@ from packattn.triton_kernels.tiles import View
 
 TOKENS, CHANNELS = tl.constexpr(64), tl.constexpr(64)
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+# The weights' gradient is a sum over tokens. So there a thread has its own channels, and takes a few tokens at a time.
+SUMMED_TOKENS, SUMMED_CHANNELS = tl.constexpr(4), tl.constexpr(256)
+SUMMING_OPTIONS = OPTIONS | {"num_warps": 1, "num_stages": 1}
 LINK_ROWS = tl.constexpr(len(Links._fields))
 PREVIOUS, RANK, TOKEN, FIRST_CHILD = (
     tl.constexpr(Links._fields.index(name)) for name in ("previous", "rank", "token", "first_child")
@@ -63,11 +66,17 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _own_tile(inputs: Inputs, row_tokens: tl.tensor, V: tl.constexpr) -> Tile:
-    columns, rows, program = tl.cdiv(V.channels, CHANNELS), tl.cdiv(row_tokens, TOKENS), tl.program_id(0)
-    batch, tokens = program // columns // rows, program // columns % rows * TOKENS + tl.arange(0, TOKENS)
+def _own_channels(WIDTH: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % tl.cdiv(V.channels, WIDTH) * WIDTH + tl.arange(0, WIDTH)
+
+
+@triton.jit
+def _own_tile(inputs: Inputs, row_tokens: tl.tensor, offsets: tl.tensor, WIDTH: tl.constexpr, V: tl.constexpr) -> Tile:
+    """Those of the program's `TOKENS` tokens that lie at some offsets."""
+    rows, row = tl.cdiv(row_tokens, TOKENS), tl.program_id(0) // tl.cdiv(V.channels, WIDTH)
+    batch, tokens = row // rows, row % rows * TOKENS + offsets
     seen_from, seen_to = load_spans(inputs.key_spans, batch, row_tokens, tokens, tokens < row_tokens)
-    real, channels = seen_from < seen_to, program % columns * CHANNELS + tl.arange(0, CHANNELS)
+    real, channels = seen_from < seen_to, _own_channels(WIDTH, V)
     first, _ = load_spans(inputs.query_spans, batch, row_tokens, tokens, real)
     # Padding after a document may see it, so the document ends with the keys of the last query that does.
     _, end = load_spans(inputs.query_spans, batch, row_tokens, seen_to - 1, real)
@@ -133,7 +142,7 @@ def _load_taps(inputs: Inputs, tile: Tile, V: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _convolve(inputs: Inputs, tile: Tile, taps: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    total = tl.zeros([TOKENS, CHANNELS], tl.float32)
+    total = tl.zeros_like(taps[0])
     if inputs.bias is not None:
         total += tl.load(inputs.bias + tile.channels, tile.channels < V.channels, 0.0).to(tl.float32)[None, :]
     for back in tl.static_range(len(taps)):
@@ -144,9 +153,18 @@ def _convolve(inputs: Inputs, tile: Tile, taps: tl.tuple, V: tl.constexpr) -> tl
 @CachedKernel
 @triton.jit(do_not_specialize=["row_tokens"])
 def convolution_kernel(inputs: Inputs, out: View, row_tokens: tl.tensor, V: tl.constexpr) -> None:
-    tile = _own_tile(inputs, row_tokens, V)
+    tile = _own_tile(inputs, row_tokens, tl.arange(0, TOKENS), CHANNELS, V)
     total = _convolve(inputs, tile, _load_taps(inputs, tile, V), V)
     _store(out, tile, total * tl.sigmoid(total) if V.silu else total, V)
+
+
+@triton.jit
+def _add_taps(sums: tl.tuple, upstream: tl.tensor, taps: tl.tuple) -> tl.tuple:
+    """The sums are in the order of the weights, and then the bias."""
+    added: tl.tuple = ()
+    for index in tl.static_range(len(taps)):
+        added += (sums[index] + tl.sum(upstream * taps[len(taps) - 1 - index], 0),)
+    return added + (sums[len(taps)] + tl.sum(upstream, 0),)  # noqa: RUF005
 
 
 @CachedKernel
@@ -155,20 +173,20 @@ def weight_gradient_kernel(
     inputs: Inputs, grad_out: View, grad_total: View, parts: tl.tensor, row_tokens: tl.tensor, V: tl.constexpr
 ) -> None:
     """Write the gradient from before the activation, and the tile's part of those of each tap and of the bias."""
-    tile = _own_tile(inputs, row_tokens, V)
-    upstream, taps = _load(grad_out, tile, tl.where(tile.real, tile.tokens, -1), V), _load_taps(inputs, tile, V)
-    if V.silu:
-        total = _convolve(inputs, tile, taps, V)
-        gate = tl.sigmoid(total)
-        upstream *= gate * (1 + total * (1 - gate))
-        _store(grad_total, tile, upstream, V)
-    row = (tl.program_id(0) // tl.cdiv(V.channels, CHANNELS)).to(tl.int64)
-    parts += row * (V.width + 1) * V.channels + tile.channels
-    tl.store(parts + V.width * V.channels, tl.sum(upstream, 0), tile.channels < V.channels)
-    for back in tl.static_range(len(taps)):
-        tl.store(
-            parts + (V.width - 1 - back) * V.channels, tl.sum(upstream * taps[back], 0), tile.channels < V.channels
-        )
+    sums = (tl.zeros([SUMMED_CHANNELS], tl.float32),) * tl.constexpr(V.width + 1)
+    for first in range(0, TOKENS, SUMMED_TOKENS):
+        tile = _own_tile(inputs, row_tokens, first + tl.arange(0, SUMMED_TOKENS), SUMMED_CHANNELS, V)
+        upstream, taps = _load(grad_out, tile, tl.where(tile.real, tile.tokens, -1), V), _load_taps(inputs, tile, V)
+        if V.silu:
+            total = _convolve(inputs, tile, taps, V)
+            gate = tl.sigmoid(total)
+            upstream *= gate * (1 + total * (1 - gate))
+            _store(grad_total, tile, upstream, V)
+        sums = _add_taps(sums, upstream, taps)
+    channels, row = _own_channels(SUMMED_CHANNELS, V), tl.program_id(0) // tl.cdiv(V.channels, SUMMED_CHANNELS)
+    parts += row.to(tl.int64) * (V.width + 1) * V.channels + channels
+    for index in tl.static_range(len(sums)):
+        tl.store(parts + index * V.channels, sums[index], channels < V.channels)
 
 
 @CachedKernel
@@ -177,7 +195,8 @@ def input_gradient_kernel(
     inputs: Inputs, grad_total: View, grad_x: View, row_tokens: tl.tensor, V: tl.constexpr
 ) -> None:
     """Each token gathers from those that read it. In a tree they may be several for one tap."""
-    tile, total = _own_tile(inputs, row_tokens, V), tl.zeros([TOKENS, CHANNELS], tl.float32)
+    tile = _own_tile(inputs, row_tokens, tl.arange(0, TOKENS), CHANNELS, V)
+    total = tl.zeros([TOKENS, CHANNELS], tl.float32)
     if inputs.links is not None:
         first_rank = _link(inputs, tile, RANK, tile.tokens, tile.real)
         end_rank = first_rank + tile.real.to(tl.int32)
@@ -206,10 +225,10 @@ def _inputs(arguments: Convolution) -> Inputs:
     return Inputs(_view(arguments.x), weight, arguments.bias, arguments.queries, arguments.keys, arguments.links)
 
 
-def _tiles(x: Tensor) -> tuple[int, int]:
+def _tiles(x: Tensor, width: tl.constexpr = CHANNELS) -> tuple[int, int]:
     """How many tiles the tokens of all rows make, and how many the channels."""
     batch, tokens, channels = x.shape
-    return batch * triton.cdiv(tokens, TOKENS.value), triton.cdiv(channels, CHANNELS.value)
+    return batch * triton.cdiv(tokens, TOKENS.value), triton.cdiv(channels, width.value)
 
 
 def forward(arguments: Convolution, variant: Variant, out: Tensor) -> None:
@@ -222,7 +241,9 @@ def backward(arguments: Convolution, variant: Variant, grad_out: Tensor, gradien
     grad_total = _view(torch.empty_like(gradients.x) if arguments.silu else grad_out)
     parts = grad_out.new_empty(rows, variant.width + 1, variant.channels, dtype=torch.float32)
     weight_gradient_kernel.launch(
-        rows * columns, (inputs, _view(grad_out), grad_total, parts, tokens, variant), OPTIONS
+        rows * _tiles(grad_out, SUMMED_CHANNELS)[1],
+        (inputs, _view(grad_out), grad_total, parts, tokens, variant),
+        SUMMING_OPTIONS,
     )
     input_gradient_kernel.launch(rows * columns, (inputs, grad_total, _view(gradients.x), tokens, variant), OPTIONS)
     torch.sum(parts, 0, out=gradients.taps)

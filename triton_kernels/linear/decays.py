@@ -22,8 +22,9 @@ LEAST_LOG_DECAY = tl.constexpr(-8192.0)
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Adding this and taking it away leaves a multiple of 1/16. A chunk's sum of those fits float32's 24 bits.
 COARSENER = tl.constexpr(1.5 * 2**19)
-# The rows of the scratch's decays: `from_start`, `to_end` times `beta`, the two of `Running`, and `beta`.
-FROM_START, TO_END, COARSE, FINE, BETA, STORED = (tl.constexpr(index) for index in range(6))
+# The rows of the scratch's decays: `from_start`, `to_end` times `beta`, the two of `Running`, and `beta`. Under
+# `normalize`, the tuned `prepare` adds the factors that give the query and the key unit length.
+FROM_START, TO_END, COARSE, FINE, BETA, QUERY_FACTOR, KEY_FACTOR, STORED = (tl.constexpr(index) for index in range(8))
 
 
 class Decays(NamedTuple):
@@ -116,7 +117,7 @@ def store_decays(
     running, totals = tl.associative_scan(parts, 1, _add_pairs), tl.reduce(parts, 1, _add_pairs, keep_dims=True)
     decays = decays_of(Running(running[0], running[1]), Running(totals[0], totals[1]), chunk.inside)
     rows = decays.from_start, decays.to_end * beta, running[0], running[1], beta
-    for kind in tl.static_range(STORED):
+    for kind in tl.static_range(len(rows)):
         tl.store(stored(scratch, round, chunk, heads, kind) + tl.arange(0, V.chunk), rows[kind], chunk.inside)
 
 
@@ -128,8 +129,10 @@ def load_running(scratch: Scratch, round: Round, chunk: Place, head: tl.tensor, 
 
 
 @triton.jit
-def load_betas(scratch: Scratch, round: Round, chunk: Place, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return tl.load(stored(scratch, round, chunk, head, BETA) + tokens, tokens < chunk.length, 0.0)
+def load_stored(
+    scratch: Scratch, round: Round, chunk: Place, head: tl.tensor, tokens: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    return tl.load(stored(scratch, round, chunk, head, KIND) + tokens, tokens < chunk.length, 0.0)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from triton import cdiv
 from packattn.core import machine
 from packattn.plan import HEADER_ROWS
 from packattn.triton_kernels.linear.arguments import Inputs, Round
+from packattn.triton_kernels.linear.chunks import DOCUMENTS, LEAVES, LEAVES_IN_REVERSE
 from packattn.triton_kernels.linear.variant import Variant
 
 
@@ -33,6 +34,19 @@ def item_programs(inputs: Inputs, round: Round, variant: Variant, heads: int, pe
     return min(most_chunks(inputs, variant) * cdiv(round.heads, heads), processors(inputs) * per_processor)
 
 
+def most_runs(inputs: Inputs, variant: Variant) -> int:
+    """Of trees."""
+    return min(len(inputs.runs), _rows(inputs)) if variant.branches else 0
+
+
+def walk_phases(variant: Variant, backward: bool) -> list[int]:
+    """A leaf needs its fork's state, and a fork its leaves' gradients."""
+    phases = [LEAVES_IN_REVERSE] * backward + [DOCUMENTS, LEAVES] if variant.branches else [DOCUMENTS]
+    return [phase.value for phase in phases]
+
+
 def most_walks(inputs: Inputs, variant: Variant) -> int:
+    """Documents and leaves together."""
     rows, documents = _rows(inputs), len(inputs.slots) - HEADER_ROWS
-    return max(min(documents, rows if variant.walks_all or variant.branches else rows // variant.chunk), 1)
+    walked = min(documents, rows if variant.walks_all or variant.branches else rows // variant.chunk)
+    return max(walked, 1) + most_runs(inputs, variant)

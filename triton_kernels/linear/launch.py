@@ -18,7 +18,7 @@ from packattn.triton_kernels.linear import norm
 from packattn.triton_kernels.linear.arguments import Gradients, Inputs, Results, Round, Scratch
 from packattn.triton_kernels.linear.chunks import CHUNK_WORDS, COUNTERS, DOCUMENT_WORDS
 from packattn.triton_kernels.linear.decays import STORED
-from packattn.triton_kernels.linear.grids import item_programs, most_chunks, most_walks, options
+from packattn.triton_kernels.linear.grids import item_programs, most_chunks, most_runs, most_walks, options
 from packattn.triton_kernels.linear.survey import survey_kernel
 from packattn.triton_kernels.linear.variant import Variant
 from packattn.triton_kernels.tiles import View
@@ -76,20 +76,19 @@ def _rounds(inputs: Inputs, variant: Variant, backward: bool, room: int) -> Iter
         "states": (states * state, _between(variant)),
         "grad_states": (states * state, _between(variant)),
         "forks": (forks * state, torch.float32),
-        "grad_forks": (forks * state * backward, torch.float32),
+        "grad_branches": (most_runs(inputs, variant) * state * backward, torch.float32),
     }
     team_bytes = variant.team * sum(size * kind.itemsize for size, kind in layout.values())
     teams = variant.heads // variant.team
     heads = variant.team * cdiv(teams, cdiv(teams, max(room // team_bytes, 1)))
     scratch = Scratch(
         **{name: inputs.slots.new_empty(heads * size, dtype=kind) for name, (size, kind) in layout.items()},
-        counters=inputs.slots.new_empty(COUNTERS.value),
+        counters=inputs.slots.new_empty(COUNTERS),
         chunks=inputs.slots.new_empty(CHUNK_WORDS.value * most_chunks(inputs, variant)),
         walks=inputs.slots.new_empty(DOCUMENT_WORDS.value * most_walks(inputs, variant)),
     )
     for first_head in range(0, variant.heads, heads):
         scratch.counters.zero_()
-        scratch.grad_forks.zero_()
         yield scratch, Round(first_head, min(heads, variant.heads - first_head), tokens, edges)
 
 
@@ -102,18 +101,23 @@ def _run(inputs: Inputs, results: Results, gradients: Gradients | None, variant:
         kernels.run(inputs, scratch, results, gradients, round, variant)
 
 
-def _room(arguments: Recurrence) -> int:
+def _room(arguments: Recurrence, variant: Variant) -> int:
     """Twice the inputs, the output and their gradients, less a sixteenth for the plan and for small copies."""
     room = 4 * (2 * arguments.key.nbytes + 2 * arguments.value.nbytes + arguments.log_decay.nbytes) * 15 // 16
-    return room - 2 * arguments.key.nbytes * arguments.normalize
+    return room - 2 * arguments.key.nbytes * _takes_unit_copies(arguments, variant)
+
+
+def _takes_unit_copies(arguments: Recurrence, variant: Variant) -> bool:
+    return arguments.normalize and not variant.normalize
 
 
 def _call_inputs(arguments: Recurrence, variant: Variant, states: States | None) -> Inputs:
-    return _inputs(norm.normalized(arguments, variant) if arguments.normalize else arguments, states)
+    copies = _takes_unit_copies(arguments, variant)
+    return _inputs(norm.normalized(arguments, variant) if copies else arguments, states)
 
 
 def forward(arguments: Recurrence, variant: Variant, out: Tensor, states: States | None) -> None:
-    _run(_call_inputs(arguments, variant, states), Results(out=_view(out)), None, variant, _room(arguments))
+    _run(_call_inputs(arguments, variant, states), Results(out=_view(out)), None, variant, _room(arguments, variant))
 
 
 def backward(
@@ -127,12 +131,12 @@ def backward(
         for name, count in counts.items()
         if count > 1 and (whole := getattr(gradients, name)) is not None
     }
-    room = _room(arguments) - sum(part.nbytes for part in parts.values())
+    room = _room(arguments, variant) - sum(part.nbytes for part in parts.values())
     _differentiate(_call_inputs(arguments, variant, states), variant, grad_out, gradients._replace(**parts), room)
     for name, part in parts.items():
         # One at a time: the order of torch's own sum may depend on the number of tokens.
         getattr(gradients, name).copy_(functools.reduce(Tensor.add_, part.unbind(3)))
-    if arguments.normalize:
+    if _takes_unit_copies(arguments, variant):
         norm.differentiate(arguments, variant, gradients)
 
 

@@ -1,4 +1,7 @@
-"""`normalize`: scales the queries and the keys to unit length, and takes their gradients back through that."""
+"""`normalize`: scales the queries and the keys to unit length, and takes their gradients back through that.
+
+The tuned kernels need neither step: they take each row's factor into its decays.
+"""
 
 import triton
 import triton.language as tl
@@ -14,6 +17,12 @@ from packattn.triton_kernels.tiles import View
 EPSILON = tl.constexpr(arguments.NORM_EPSILON)
 TILE_ELEMENTS = tl.constexpr(2048)
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+
+@triton.jit
+def unit_factor(squares: tl.tensor) -> tl.tensor:
+    """What gives a row unit length, from the sum of its squares."""
+    return tl.rsqrt(squares + EPSILON)
 
 
 @cached_kernel(triton.jit)
@@ -42,7 +51,7 @@ def norm_kernel(
         view, result = views[index], results[index] + row.to(tl.int64)[:, None] * V.key_size + channels
         offsets = batch * view.batch_stride + token * view.token_stride + head * view.head_stride
         tile = tl.load(view.data + tl.multiple_of(offsets, ALIGNMENT)[:, None] + channels, mask, 0.0).to(tl.float32)
-        factor = tl.rsqrt(tl.sum(tile * tile, 1, keep_dims=True) + EPSILON)
+        factor = unit_factor(tl.sum(tile * tile, 1, keep_dims=True))
         tile *= factor
         if BACKWARD:
             gradient = tl.load(result, mask, 0.0).to(tl.float32)

@@ -13,13 +13,16 @@ from packattn.triton_kernels.linear.chunks import (
     CHUNK_WORDS,
     CHUNKS,
     DOCUMENT_WORDS,
+    LEAF_WALKS,
     LONG_WALKS,
     WALKS,
     Chunk,
     Document,
     Place,
+    is_leaf,
     load_run,
     place_at,
+    read_run,
     runs_of,
     with_masks,
 )
@@ -28,7 +31,7 @@ from packattn.triton_kernels.linear.tiles import channels_of, store_gates, store
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, load_slot, slots_over
 
 # A walk is long if its document has more tokens than this, or branches.
-LONG_TOKENS = tl.constexpr(256)
+LONG_TOKENS = tl.constexpr(128)
 LISTED_AT_ONCE = tl.constexpr(128)
 
 
@@ -49,7 +52,25 @@ def _is_walked(inputs: Inputs, document: Document, V: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _list_walks(inputs: Inputs, scratch: Scratch, V: tl.constexpr) -> None:
+def _append(scratch: Scratch, count: tl.tensor, documents: Document, listed: tl.tensor) -> tl.tensor:
+    words = scratch.walks + (count + tl.cumsum(listed.to(tl.int32)) - 1) * DOCUMENT_WORDS
+    for word in tl.static_range(DOCUMENT_WORDS):
+        tl.store(words + word, documents[word], listed)
+    return count + tl.sum(listed.to(tl.int32))
+
+
+@triton.jit
+def _list_leaves(inputs: Inputs, scratch: Scratch, round: Round, documents: tl.tensor) -> None:
+    runs, count = tl.load(inputs.runs_before + round.tokens), documents
+    for first in range(0, runs, LISTED_AT_ONCE):
+        numbers = first + tl.arange(0, LISTED_AT_ONCE)
+        begin, end, fork, resumes = read_run(inputs, tl.minimum(numbers, runs - 1))
+        count = _append(scratch, count, Document(begin * 0, begin, end), (numbers < runs) & is_leaf(fork, resumes))
+    tl.store(scratch.counters + LEAF_WALKS, count - documents)
+
+
+@triton.jit
+def _list_walks(inputs: Inputs, scratch: Scratch, round: Round, V: tl.constexpr) -> None:
     """They keep the order of the slots."""
     slots, count, long_count = slots_over(inputs.slots, 0 if V.walks_all else V.chunk), 0, 0
     for first in range(0, slots, LISTED_AT_ONCE):
@@ -57,13 +78,12 @@ def _list_walks(inputs: Inputs, scratch: Scratch, V: tl.constexpr) -> None:
         slot = load_slot(inputs.slots, tl.minimum(indices, slots - 1))
         document = _document_of(slot)
         listed = (indices == slot.first_slot) & _is_walked(inputs, document, V)
-        words = scratch.walks + (count + tl.cumsum(listed.to(tl.int32)) - 1) * DOCUMENT_WORDS
-        for word in tl.static_range(DOCUMENT_WORDS):
-            tl.store(words + word, document[word], listed)
-        count += tl.sum(listed.to(tl.int32))
+        count = _append(scratch, count, document, listed)
         long_count += tl.sum((listed & (indices < slots_over(inputs.slots, LONG_TOKENS))).to(tl.int32))
     tl.store(scratch.counters + WALKS, count)
     tl.store(scratch.counters + LONG_WALKS, long_count)
+    if V.branches:
+        _list_leaves(inputs, scratch, round, count)
 
 
 @triton.jit
@@ -115,7 +135,7 @@ def survey_kernel(
 ) -> None:
     round = Round(first_head, heads, tokens, edges)
     if tl.program_id(0) == 0:
-        _list_walks(inputs, scratch, V)
+        _list_walks(inputs, scratch, round, V)
     groups, WINDOWS = tl.cdiv(heads, V.surveyed_heads), SLOT_TOKENS // V.chunk
     items = slots_over(inputs.slots, 0) * WINDOWS * groups
     for item in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=True):

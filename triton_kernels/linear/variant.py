@@ -38,6 +38,8 @@ class Variant:
     """Whether there is a `beta`."""
     by_channel: bool
     """Whether each channel of a key has its own decay."""
+    normalize: bool
+    """Whether the kernels scale the queries and keys themselves, which only the tuned ones can."""
     holes: bool
     branches: bool
     states: bool
@@ -93,7 +95,7 @@ class Variant:
 
     @cached_property
     def columns(self) -> int:
-        """The value columns that a program takes at once. From 64 on, a B200 would take `tcgen05`, which is unchecked."""
+        """The value columns that a program takes at once. From 64 on, a B200 would take the unchecked `tcgen05`."""
         most = 128 if self.narrow and self.key_block <= 128 and not 100 <= self.architecture < 120 else 32
         return min(max(next_power_of_2(self.value_size), 32), most)
 

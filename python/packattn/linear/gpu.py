@@ -24,15 +24,15 @@ def load_convolution(signature: ConvolutionSignature) -> Callable[..., None]:
 
 
 def load_recurrence(signature: RecurrenceSignature) -> Callable[..., None]:
-    return functools.partial(_recur, _variant(signature._replace(options=signature.options._replace(normalize=False))))
+    """The portable kernels take unit copies of the queries and keys, so calls with the norm and without share them."""
+    plain = _variant(signature._replace(options=signature.options._replace(normalize=False)))
+    return functools.partial(_recur, _variant(signature) if plain.tuned else plain)
 
 
 @functools.cache
 def _variant(signature: RecurrenceSignature) -> Variant:
-    """The norm has a kernel of its own, so calls with it and without share the others."""
     device, dtype, heads, key_heads, key_size, value_size, options = signature
-    flags = {name: flag for name, flag in options._asdict().items() if name != "normalize"}
-    return Variant(machine.architecture(device), dtype, heads, key_heads, key_size, value_size, **flags)
+    return Variant(machine.architecture(device), dtype, heads, key_heads, key_size, value_size, **options._asdict())
 
 
 def _dense(tensor: Tensor) -> Tensor:

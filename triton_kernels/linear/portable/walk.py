@@ -1,6 +1,6 @@
 """The part of the recurrence that must go in order: carrying a state, or its gradient, from chunk to chunk.
 
-A program walks one document or tree, for one head and one block of value columns, so none waits for another.
+A program walks one document, tree or leaf, for one head and one block of value columns, so none waits for another.
 
 States, values and their gradients are transposed here, with a value column in each row. So each product's left operand
 is the result of the one before it, and stays in its warp's registers. Each right operand is fetched a chunk ahead.
@@ -12,14 +12,17 @@ import triton.language as tl
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.linear.arguments import Inputs, Results, Round, Scratch
 from packattn.triton_kernels.linear.chunks import (
-    WALKS,
+    LEAVES_IN_REVERSE,
     Chunk,
     Document,
     Run,
+    listed_walks,
     load_run,
     load_walk,
+    next_sibling,
     place_at,
     runs_of,
+    walks_run,
     with_masks,
 )
 from packattn.triton_kernels.linear.decays import load_decayed
@@ -130,22 +133,23 @@ def _walk_forward(
     first, end = runs_of(inputs, document, V)
     for number in tl.range(first, end, num_stages=1, disable_licm=True):
         run, state = load_run(inputs, document, number, V), zeros(V.columns, V.key_block)
-        if V.branches:
-            tl.debug_barrier()
-            state = load_state(scratch.forks, round, run.resumes, head, block, channels_of(0, V.key_block), V)
-        if V.states:
-            initial, exists = _callers(inputs.initial, run, head, block, V)
-            state += tl.load(initial, exists & (run.resumes < 0), 0.0)
+        if walks_run(document, run, V):
+            if V.branches:
+                tl.debug_barrier()
+                state = load_state(scratch.forks, round, run.resumes, head, block, channels_of(0, V.key_block), V)
+            if V.states:
+                initial, exists = _callers(inputs.initial, run, head, block, V)
+                state += tl.load(initial, exists & (run.resumes < 0), 0.0)
 
-        for begin in tl.range(run.begin, run.end, V.chunk, num_stages=V.stages):
-            chunk = with_masks(inputs, round, place_at(round, run, begin, V), V)
-            state = _advance(inputs, scratch, results, round, chunk, head, block, state, V)
+            for begin in tl.range(run.begin, run.end, V.chunk, num_stages=V.stages):
+                chunk = with_masks(inputs, round, place_at(round, run, begin, V), V)
+                state = _advance(inputs, scratch, results, round, chunk, head, block, state, V)
 
-        if V.branches:
-            store_state(scratch.forks, round, run.fork, head, block, state, V)
-        if V.states and results.out is not None:
-            final, exists = _callers(inputs.carried, run, head, block, V)
-            tl.store(final, state, exists)
+            if V.branches:
+                store_state(scratch.forks, round, run.fork, head, block, state, V)
+            if V.states and results.out is not None:
+                final, exists = _callers(inputs.carried, run, head, block, V)
+                tl.store(final, state, exists)
 
 
 @triton.jit
@@ -159,30 +163,33 @@ def _walk_backward(
     block: tl.tensor,
     V: tl.constexpr,
 ) -> None:
-    """The children of a fork are met last to first, and each adds its part to the sum of those that came before."""
+    """A fork adds up what its children have passed back, in their order."""
     first, end = runs_of(inputs, document, V)
     channels = channels_of(0, V.key_block)
     for done in tl.range(end - first, num_stages=1, disable_licm=True):
         run, grad_state = load_run(inputs, document, end - 1 - done, V), zeros(V.columns, V.key_block)
-        if V.branches:
-            tl.debug_barrier()
-            grad_state = load_state(scratch.grad_forks, round, run.fork, head, block, channels, V)
-        if V.states:
-            carried, exists = _callers(inputs.carried, run, head, block, V)
-            grad_state += tl.load(carried, exists, 0.0)
+        if walks_run(document, run, V):
+            if V.branches:
+                tl.debug_barrier()
+                child, stop = run.number + 1, next_sibling(inputs, run.number)
+                while child < stop:
+                    grad_state += load_state(scratch.grad_branches, round, child, head, block, channels, V)
+                    child = next_sibling(inputs, child)
+            if V.states:
+                carried, exists = _callers(inputs.carried, run, head, block, V)
+                grad_state += tl.load(carried, exists, 0.0)
 
-        count = tl.cdiv(run.end - run.begin, V.chunk)
-        for step in tl.range(count, num_stages=V.stages):
-            chunk = with_masks(inputs, round, place_at(round, run, run.begin + (count - 1 - step) * V.chunk, V), V)
-            grad_state = _retreat(inputs, scratch, results, round, chunk, head, block, grad_state, V)
+            count = tl.cdiv(run.end - run.begin, V.chunk)
+            for step in tl.range(count, num_stages=V.stages):
+                chunk = with_masks(inputs, round, place_at(round, run, run.begin + (count - 1 - step) * V.chunk, V), V)
+                grad_state = _retreat(inputs, scratch, results, round, chunk, head, block, grad_state, V)
 
-        if V.states:
-            carried, exists = _callers(inputs.carried, run, head, block, V)
-            tl.store(carried, tl.where(run.resumes < 0, grad_state, 0.0), exists)
-        if V.branches:
-            grad_state += load_state(scratch.grad_forks, round, run.resumes, head, block, channels, V)
-            tl.debug_barrier()
-            store_state(scratch.grad_forks, round, run.resumes, head, block, grad_state, V)
+            if V.states:
+                carried, exists = _callers(inputs.carried, run, head, block, V)
+                tl.store(carried, tl.where(run.resumes < 0, grad_state, 0.0), exists)
+            if V.branches:
+                branch = tl.where(run.resumes >= 0, run.number, -1)
+                store_state(scratch.grad_branches, round, branch, head, block, grad_state, V)
 
 
 @cached_kernel(triton.jit)
@@ -194,14 +201,16 @@ def walk_kernel(
     heads: tl.int32,
     tokens: tl.int32,
     edges: tl.int32,
+    phase: tl.int32,
     V: tl.constexpr,
 ) -> None:
-    """The backward's two walks do not depend on each other, so its grid has a program for each."""
+    """The backward's two walks do not depend on each other, so its grid has a program for each way of a document."""
     round, lane = Round(first_head, heads, tokens, edges), tl.program_id(0)
     block, head, reverse = lane % V.value_blocks, lane // V.value_blocks % heads, lane // V.value_blocks // heads
-    for index in tl.range(tl.program_id(1), tl.load(scratch.counters + WALKS), tl.num_programs(1), disable_licm=True):
-        document = load_walk(scratch, index)
-        if results.out is None and reverse != 0:
+    first, count, _ = listed_walks(scratch, phase, V)
+    for index in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
+        document = load_walk(scratch, first + index)
+        if results.out is None and (reverse != 0) | (phase == LEAVES_IN_REVERSE):
             _walk_backward(inputs, scratch, results, round, document, first_head + head, block, V)
         else:
             _walk_forward(inputs, scratch, results, round, document, first_head + head, block, V)

@@ -2,6 +2,9 @@
 
 Every operand lies in shared memory. A head first takes the products of its values and states, so that those of the
 next head or item can be on their way while it works through its pairs.
+
+Under `normalize`, the factors that give the rows unit length join the decays as if they were constants. What they
+would pass back lies along each row, and is taken from its gradient at the end.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +17,15 @@ from packattn.triton_kernels.ampere.panels import indices
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.linear.arguments import Gradients, Inputs, Results, Round, Scratch
 from packattn.triton_kernels.linear.chunks import Item, Place, count_items, load_item
-from packattn.triton_kernels.linear.decays import decays_of, load_betas, load_pair_decays, load_running
+from packattn.triton_kernels.linear.decays import (
+    BETA,
+    KEY_FACTOR,
+    QUERY_FACTOR,
+    decays_of,
+    load_pair_decays,
+    load_running,
+    load_stored,
+)
 from packattn.triton_kernels.linear.products import terms_of
 from packattn.triton_kernels.linear.tiles import gate_addresses
 from packattn.triton_kernels.linear.tuned.config import CHUNK
@@ -107,11 +118,27 @@ def _match(state: Buffer, grad_state: Buffer) -> gl.tensor:
 
 
 @gluon.jit
+def _load_factors(
+    scratch: Scratch, round: Round, chunk: Place, head: gl.tensor, rows: gl.tensor, C: gl.constexpr
+) -> gl.tuple:
+    """Those of the queries and of the keys, as columns. Without `normalize` they are 1."""
+    if C.variant.normalize:
+        of_queries = load_stored(scratch, round, chunk, head, rows, QUERY_FACTOR)
+        return of_queries[:, None], load_stored(scratch, round, chunk, head, rows, KEY_FACTOR)[:, None]
+    else:
+        return gl.to_tensor(1.0), gl.to_tensor(1.0)
+
+
+@gluon.jit
 def _load_gates(scratch: Scratch, round: Round, item: Item, C: gl.constexpr) -> gl.tuple:
-    """The running sums, their totals and `beta`."""
+    """The running sums, their totals, `beta` and the factors."""
     chunk, head, rows = item.chunk, item.first_head, indices(CHUNK, C.key_layout, 0)
     totals = load_running(scratch, round, chunk, head, chunk.length - 1)
-    return load_running(scratch, round, chunk, head, rows), totals, load_betas(scratch, round, chunk, head, rows)
+    running, beta = (
+        load_running(scratch, round, chunk, head, rows),
+        load_stored(scratch, round, chunk, head, rows, BETA),
+    )
+    return running, totals, beta, _load_factors(scratch, round, chunk, head, rows, C)
 
 
 @gluon.jit
@@ -123,22 +150,25 @@ def _through_states(
     inputs, chunk = task.inputs, task.chunk
     decays = decays_of(gates[0], gates[1], indices(CHUNK, C.key_layout, 0) < chunk.length)
     from_start, to_end, beta = decays.from_start[:, None], decays.to_end[:, None], gates[2][:, None]
+    of_queries, of_keys = gates[3]
     grad_query, grad_key = sums
     since_start = gl.zeros([CHUNK, 2], gl.float32, C.part_layout)
     until_end, whole = since_start, gl.to_tensor(0.0)
     if chunk.source >= 0:
         if chunk.target >= 0:
             whole = _match(buffers.state, buffers.grad_state) * decays.whole
-        found = multiply((buffers.upstream,), (buffers.state,), C.key_layout, C) * (from_start * inputs.scale)
+        found = multiply((buffers.upstream,), (buffers.state,), C.key_layout, C) * (
+            from_start * inputs.scale * of_queries
+        )
         grad_query += found
         since_start = _by_warp(found * buffers.query.load(C.key_layout), C)
         if V.delta:
-            found = multiply((buffers.grad_values,), (buffers.state,), C.key_layout, C) * -from_start
+            found = multiply((buffers.grad_values,), (buffers.state,), C.key_layout, C) * (-from_start * of_keys)
             grad_key += found
             since_start += _by_warp(found * buffers.key.load(C.key_layout), C)
     _fetch_state(task, buffers, ahead, C)
     if chunk.target >= 0:
-        found = multiply((buffers.written,), (buffers.grad_state,), C.key_layout, C) * to_end
+        found = multiply((buffers.written,), (buffers.grad_state,), C.key_layout, C) * (to_end * of_keys)
         grad_key = gl.fma(found, gl.broadcast(beta, found)[0], grad_key)
         until_end = _by_warp(found * buffers.key.load(C.key_layout), C)
     _fetch_grad_state(task, buffers, ahead, C)
@@ -156,15 +186,18 @@ def _through_pairs(
     row, column = rows[:, None], columns[None, :]
     started = _start_squares(buffers.query, buffers.key, buffers.key, C)
     decays = load_pair_decays(scratch, round, chunk, head, rows, columns)
-    beta = load_betas(scratch, round, chunk, head, columns)[None, :]
+    beta = load_stored(scratch, round, chunk, head, columns, BETA)[None, :]
+    of_queries, of_keys = _load_factors(scratch, round, chunk, head, rows, C)
+    if V.normalize:
+        decays *= load_stored(scratch, round, chunk, head, columns, KEY_FACTOR)[None, :]
     products = finish(started, C, ())
-    by_query = squares[0] * inputs.scale * decays
+    by_query = squares[0] * (inputs.scale * of_queries) * decays
     terms = by_query * products[0]
     buffers.by_query.store((by_query * beta).to(gl.bfloat16))
     lefts: gl.tuple = (turned(buffers.by_query),)
     rights: gl.tuple = (buffers.query,)
     if V.delta:
-        by_key = gl.where(column < row, -squares[1] * decays, 0.0)
+        by_key = gl.where(column < row, squares[1] * -of_keys * decays, 0.0)
         terms = gl.fma(by_key, products[1], terms)
         buffers.by_key.store((by_key * beta).to(gl.bfloat16))
         lefts += (buffers.by_key, turned(buffers.by_key))
@@ -202,7 +235,7 @@ def _store_gates(
     grad_logs, grad_beta = [gl.convert_layout(each, LANES, assert_trivial=True) for each in of_pairs.split()]
     tokens = gl.arange(0, CHUNK, LANES)
     if (chunk.source >= 0) | (chunk.target >= 0):
-        before = gl.associative_scan(until_end * load_betas(scratch, round, chunk, head, tokens), 0, _add)
+        before = gl.associative_scan(until_end * load_stored(scratch, round, chunk, head, tokens, BETA), 0, _add)
         before = gl.where(tokens > 0, gl.gather(before, gl.maximum(tokens - 1, 0), 0), 0.0)
         grad_logs += gl.associative_scan(since_start, 0, _add, reverse=True) + before + whole
     gl.store(gate_addresses(gradients.log_decay, round, chunk, head, tokens, 1, V), grad_logs, tokens < chunk.length)
@@ -217,6 +250,13 @@ def _store_gates(
 @gluon.jit
 def _add(first: gl.tensor, second: gl.tensor) -> gl.tensor:
     return first + second
+
+
+@gluon.jit
+def _through_norm(buffer: Buffer, gradient: gl.tensor, factors: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    rows = buffer.load(C.key_layout).to(gl.float32)
+    along = gl.sum(rows * gradient, 1)[:, None] * factors * -factors
+    return gl.fma(rows, gl.broadcast(along, rows)[0], gradient)
 
 
 @gluon.jit
@@ -304,6 +344,12 @@ def gradients_kernel(
             gates = _load_gates(scratch, round, ahead, C)
             sums, of_pairs = _through_pairs(task, buffers, head, squares, sums, C)
             _store_gates(task, gradients, head, of_states, of_pairs, C)
+        if V.normalize:
+            factors = _load_factors(scratch, round, item.chunk, item.first_head, indices(CHUNK, C.key_layout, 0), C)
+            sums = (
+                _through_norm(buffers.query, sums[0], factors[0], C),
+                _through_norm(buffers.key, sums[1], factors[1], C),
+            )
         _store_keys(buffers.query, gradients.query, item.chunk, team, sums[0], C)
         _store_keys(buffers.key, gradients.key, item.chunk, team, sums[1], C)
         item = following

@@ -1,7 +1,7 @@
 """Launches the tuned kernels, for one round of heads that has been surveyed."""
 
 from packattn.triton_kernels.linear.arguments import Gradients, Inputs, Results, Round, Scratch
-from packattn.triton_kernels.linear.grids import item_programs, options, processors
+from packattn.triton_kernels.linear.grids import item_programs, options, processors, walk_phases
 from packattn.triton_kernels.linear.tuned.config import GRADIENT_WARPS, configure
 from packattn.triton_kernels.linear.tuned.gradients import gradients_kernel
 from packattn.triton_kernels.linear.tuned.prepare import prepare_kernel
@@ -18,7 +18,8 @@ def run(
     programs = item_programs(inputs, round, variant, 1, PREPARE_PROGRAMS)
     prepare_kernel.launch(programs, (inputs, scratch, *round, config), options(1))
     walkers = processors(inputs) * (8 // config.walk_warps)
-    walk_kernel.launch(walkers, (inputs, scratch, results, *round, config), options(config.walk_warps))
+    for phase in walk_phases(variant, gradients is not None):
+        walk_kernel.launch(walkers, (inputs, scratch, results, *round, phase, config), options(config.walk_warps))
     if gradients is not None:
         programs = item_programs(inputs, round, variant, variant.team, 1)
         gradients_kernel.launch(

@@ -1,7 +1,7 @@
 """A chunk's weights `P` and inverse `T`, for one head, by one warp.
 
 It takes the squares as blocks of 16 x 16, a row of them at a time, and stops at the chunk's end. The queries do not
-pass through shared memory.
+pass through shared memory. Under `normalize` it also finds the factors that give the queries and keys unit length.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,18 @@ from packattn.triton_kernels.compat.gluon import barrier
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.linear.arguments import Inputs, Round, Scratch
 from packattn.triton_kernels.linear.chunks import Place, count_items, load_item
-from packattn.triton_kernels.linear.decays import BETA, COARSE, FINE, Running, pair_decays, pairs_at
+from packattn.triton_kernels.linear.decays import (
+    BETA,
+    COARSE,
+    FINE,
+    KEY_FACTOR,
+    QUERY_FACTOR,
+    Running,
+    pair_decays,
+    pairs_at,
+    stored,
+)
+from packattn.triton_kernels.linear.norm import unit_factor
 from packattn.triton_kernels.linear.products import terms_of
 from packattn.triton_kernels.linear.tiles import first_row, row_addresses
 from packattn.triton_kernels.linear.tuned.config import CHUNK
@@ -42,7 +53,7 @@ class Task(NamedTuple):
     head: gl.tensor
     keys: Any
     gates: Any
-    """The buffers of the two parts of the running sums, and of `beta`."""
+    """The buffers of the two parts of the running sums, of `beta`, and of the keys' factors."""
 
 
 @gluon.jit
@@ -77,6 +88,31 @@ def _multiply_pairs(task: Task, queries: gl.tuple, DOWN: gl.constexpr, ACROSS: g
 def _gate(task: Task, WHICH: gl.constexpr, INDEX: gl.constexpr, AXIS: gl.constexpr) -> gl.tensor:
     """A number for each of a block's rows or columns."""
     return task.gates[WHICH].slice(INDEX * BLOCK, BLOCK).load(gl.SliceLayout(1 - AXIS, RESULT))
+
+
+@gluon.jit
+def _factors_of(parts: gl.tuple) -> gl.tensor:
+    """A block's sums of squares are the diagonal of its product with itself."""
+    products = _zeros()
+    for index in gl.static_range(len(parts)):
+        products = mma_v2(parts[index], gl.convert_layout(parts[index].T, WIDE_RIGHT, assert_trivial=True), products)
+    diagonal = indices(BLOCK, RESULT, 0)[:, None] == indices(BLOCK, RESULT, 1)[None, :]
+    return unit_factor(gl.sum(gl.where(diagonal, products, 0.0), 1))
+
+
+@gluon.jit
+def _find_factors(task: Task, queries: gl.tuple, DOWN: gl.constexpr) -> gl.tuple:
+    """Those of a block's queries and keys, as columns. Later blocks and kernels get them too."""
+    keys: gl.tuple = ()
+    for part in gl.static_range(len(queries)):
+        keys += (task.keys.slice(DOWN * BLOCK, BLOCK).slice(part * DEPTH, DEPTH, 1).load(WIDE_LEFT),)
+    of_queries, of_keys = _factors_of(queries), _factors_of(keys)
+    task.gates[3].slice(DOWN * BLOCK, BLOCK).store(of_keys)
+    scratch, round, chunk, head = task.scratch, task.round, task.chunk, task.head
+    rows = DOWN * BLOCK + indices(BLOCK, RESULT, 0)
+    gl.store(stored(scratch, round, chunk, head, QUERY_FACTOR) + rows, of_queries, rows < chunk.length)
+    gl.store(stored(scratch, round, chunk, head, KEY_FACTOR) + rows, of_keys, rows < chunk.length)
+    return of_queries[:, None], of_keys[:, None]
 
 
 @gluon.jit
@@ -137,6 +173,8 @@ def _find_rows(task: Task, above: gl.tuple, DOWN: gl.constexpr, V: gl.constexpr)
     if DOWN == 0:
         async_copy.wait_group(0)
     later = Running(_gate(task, 0, DOWN, 0), _gate(task, 1, DOWN, 0))
+    if V.normalize:
+        of_queries, of_keys = _find_factors(task, queries, DOWN)
     # What the earlier rows of `T` give each block of this one, before its diagonal block acts on that.
     sums: gl.tuple = ()
     for across in gl.static_range(DOWN + 1):
@@ -149,6 +187,9 @@ def _find_rows(task: Task, above: gl.tuple, DOWN: gl.constexpr, V: gl.constexpr)
         if V.delta:
             factors *= _gate(task, 2, across, 1)[None, :]
         scores, overlaps = _multiply_pairs(task, queries, DOWN, across)
+        if V.normalize:
+            factors *= _gate(task, 3, across, 1)[None, :]
+            scores, overlaps = scores * of_queries, overlaps * of_keys
         weights = scores * factors * inputs.scale
         _store(scratch.weights, task, (weights.to(gl.bfloat16),), DOWN, across)
         if V.delta:
@@ -188,7 +229,7 @@ def prepare_kernel(
         chunk, head, _ = load_item(scratch, round, index, 1)
         keys = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, gl.constexpr(V.key_size)], KEYS)
         fetch(keys, inputs.key, chunk, head // V.group, C)
-        gates = [gl.allocate_shared_memory(gl.float32, [CHUNK], UNSWIZZLED) for _ in (0, 1, 2)]
+        gates = [gl.allocate_shared_memory(gl.float32, [CHUNK], UNSWIZZLED) for _ in (0, 1, 2, 3)]
         fetch_decays(gates[0], scratch, round, chunk, head, COARSE)
         fetch_decays(gates[1], scratch, round, chunk, head, FINE)
         fetch_decays(gates[2], scratch, round, chunk, head, BETA)

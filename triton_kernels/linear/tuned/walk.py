@@ -17,17 +17,20 @@ from packattn.triton_kernels.ampere.panels import indices
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.linear.arguments import Inputs, Results, Round, Scratch
 from packattn.triton_kernels.linear.chunks import (
-    LONG_WALKS,
+    DOCUMENTS,
+    LEAVES_IN_REVERSE,
     TICKETS,
-    WALKS,
     Place,
     Run,
+    listed_walks,
     load_run,
     load_walk,
+    next_sibling,
     place_at,
     runs_of,
+    walks_run,
 )
-from packattn.triton_kernels.linear.decays import FROM_START, TO_END, load_whole
+from packattn.triton_kernels.linear.decays import FROM_START, KEY_FACTOR, QUERY_FACTOR, TO_END, load_whole
 from packattn.triton_kernels.linear.products import terms_of
 from packattn.triton_kernels.linear.tiles import callers_state, first_row
 from packattn.triton_kernels.linear.tuned.config import CHUNK
@@ -74,6 +77,8 @@ class Buffers(NamedTuple):
     low: Any
     from_start: Any
     to_end: Any
+    query_factors: Any
+    key_factors: Any
 
 
 class Step(NamedTuple):
@@ -94,13 +99,15 @@ def _allocate(C: gl.constexpr) -> Buffers:
         allocate(CHUNK, CHUNK, C, 2),
         gl.allocate_shared_memory(gl.float32, [2, CHUNK], UNSWIZZLED),
         gl.allocate_shared_memory(gl.float32, [2, CHUNK], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [2, CHUNK], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [2, CHUNK], UNSWIZZLED),
     )
 
 
 @gluon.jit
 def _stage_of(buffers: Buffers, step: gl.tensor) -> Buffers:
-    query, key, rows, weights, high, low, from_start, to_end = [buffer.index(step & 1) for buffer in buffers]
-    return Buffers(query, key, rows, weights, high, low, from_start, to_end)
+    parts = [buffer.index(step & 1) for buffer in buffers]
+    return Buffers(parts[0], parts[1], parts[2], parts[3], parts[4], parts[5], parts[6], parts[7], parts[8], parts[9])
 
 
 @gluon.jit
@@ -118,6 +125,9 @@ def _fetch_step(call: Call, step: Step, REVERSE: gl.constexpr, C: gl.constexpr) 
         fetch_square(stage.low, scratch.inverse, first_row(round, chunk, head, 1, 2), chunk)
     fetch_decays(stage.from_start, scratch, round, chunk, head, FROM_START)
     fetch_decays(stage.to_end, scratch, round, chunk, head, TO_END)
+    if V.normalize:
+        fetch_decays(stage.query_factors, scratch, round, chunk, head, QUERY_FACTOR)
+        fetch_decays(stage.key_factors, scratch, round, chunk, head, KEY_FACTOR)
 
 
 # One step
@@ -126,6 +136,17 @@ def _fetch_step(call: Call, step: Step, REVERSE: gl.constexpr, C: gl.constexpr) 
 @gluon.jit
 def _by_token(buffer: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.tensor:
     return buffer.load(gl.SliceLayout(0, C.value_layout))[None, :]
+
+
+@gluon.jit
+def _unit(decays: gl.tensor, factors: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.tensor:
+    """Under `normalize`, a query's or a key's decay also gives it unit length."""
+    return decays * _by_token(factors, C) if C.variant.normalize else decays
+
+
+@gluon.jit
+def _to_end(stage: Buffers, C: gl.constexpr) -> gl.tensor:
+    return _unit(_by_token(stage.to_end, C), stage.key_factors, C)
 
 
 @gluon.jit
@@ -165,9 +186,9 @@ def _advance(call: Call, step: Step, ahead: Step, state: gl.tensor, C: gl.conste
             gl.store(state_addresses(scratch.states, round, chunk.source, head, C.state_layout, C), rounded)
         found, from_start = finish(started, C, (entering,)), _by_token(stage.from_start, C)
         if V.delta:
-            held = found[0] * from_start
+            held = found[0] * _unit(from_start, stage.key_factors, C)
         if results.out is not None:
-            out = found[len(found) - 1] * (from_start * inputs.scale)
+            out = found[len(found) - 1] * _unit(from_start * inputs.scale, stage.query_factors, C)
     else:
         _fetch_step(call, ahead, False, C)
 
@@ -180,7 +201,7 @@ def _advance(call: Call, step: Step, ahead: Step, state: gl.tensor, C: gl.conste
         left, view = as_left(written, C.value_layout), results.out
         out = finish((start_adding(out, (left,), (turned(stage.weights),), C),), C, (left,))[0]
     if chunk.target >= 0:
-        leaving = as_left(written * _by_token(stage.to_end, C), C.state_layout)
+        leaving = as_left(written * _to_end(stage, C), C.state_layout)
         updating = start_adding(state * whole, (leaving,), (stage.key,), C)
         _send(step, out, view, C)
         state = finish((updating,), C, (leaving,))[0]
@@ -203,7 +224,7 @@ def _retreat(call: Call, step: Step, ahead: Step, grad_state: gl.tensor, C: gl.c
         started = start_product(leaving, turned(stage.key), C.value_layout, C)
         _fetch_step(call, ahead, True, C)
         gl.store(state_addresses(scratch.grad_states, round, chunk.target, head, C.state_layout, C), rounded)
-        grad_values = finish((started,), C, (leaving,))[0] * _by_token(stage.to_end, C)
+        grad_values = finish((started,), C, (leaving,))[0] * _to_end(stage, C)
     else:
         _fetch_step(call, ahead, True, C)
 
@@ -214,9 +235,11 @@ def _retreat(call: Call, step: Step, ahead: Step, grad_state: gl.tensor, C: gl.c
         grad_values = _solve(grad_values, stage.high, stage.low, C)
     if chunk.source >= 0:
         from_start = _by_token(stage.from_start, C)
-        lefts: gl.tuple = (as_left(upstream * (from_start * inputs.scale), C.state_layout),)
+        lefts: gl.tuple = (
+            as_left(upstream * _unit(from_start * inputs.scale, stage.query_factors, C), C.state_layout),
+        )
         if V.delta:
-            lefts += (as_left(grad_values * -from_start, C.state_layout),)
+            lefts += (as_left(grad_values * _unit(-from_start, stage.key_factors, C), C.state_layout),)
         updating = start_adding(grad_state * whole, lefts, (stage.query, stage.key), C)
         _send(step, grad_values, results.grad_value, C)
         grad_state = finish((updating,), C, lefts)[0]
@@ -237,14 +260,20 @@ def _callers(data: gl.tensor, run: Run, head: gl.tensor, C: gl.constexpr) -> gl.
 
 @gluon.jit
 def _enter(call: Call, run: Run, head: gl.tensor, REVERSE: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    """A thread reads back only what it has itself written at a fork."""
+    """Within a launch, a thread reads back only what it has written. A fork adds its children's parts in order."""
     V: gl.constexpr = C.variant
     inputs, scratch, _, round = call
     state = zeros(V.value_size, V.key_size, C.state_layout)
-    if V.branches:
-        forks, fork = (scratch.grad_forks, run.fork) if REVERSE else (scratch.forks, run.resumes)
-        if fork >= 0:
-            state = gl.load(state_addresses(forks, round, fork, head, C.state_layout, C))
+    if V.branches and REVERSE:
+        if run.fork >= 0:
+            child, stop = run.number + 1, next_sibling(inputs, run.number)
+            while child < stop:
+                part = gl.load(state_addresses(scratch.grad_branches, round, child, head, C.state_layout, C))
+                child = next_sibling(inputs, child)
+                state += part
+    elif V.branches:  # noqa: SIM102
+        if run.resumes >= 0:
+            state = gl.load(state_addresses(scratch.forks, round, run.resumes, head, C.state_layout, C))
     if V.states:  # noqa: SIM102
         if REVERSE or run.resumes < 0:
             state += gl.load(_callers(inputs.carried if REVERSE else inputs.initial, run, head, C))
@@ -258,10 +287,9 @@ def _leave(call: Call, run: Run, head: gl.tensor, state: gl.tensor, REVERSE: gl.
     if V.states and (REVERSE or results.out is not None):
         gl.store(_callers(inputs.carried, run, head, C), gl.where(run.resumes < 0, state, 0.0) if REVERSE else state)
     if V.branches:
-        forks, fork = (scratch.grad_forks, run.resumes) if REVERSE else (scratch.forks, run.fork)
-        if fork >= 0:
-            addresses = state_addresses(forks, round, fork, head, C.state_layout, C)
-            gl.store(addresses, state + gl.load(addresses) if REVERSE else state)
+        states, number = (scratch.grad_branches, run.number) if REVERSE else (scratch.forks, run.fork)
+        if (run.resumes if REVERSE else run.fork) >= 0:
+            gl.store(state_addresses(states, round, number, head, C.state_layout, C), state)
 
 
 @gluon.jit
@@ -274,34 +302,39 @@ def _chunk_of(
 
 
 @gluon.jit
+def _walk_run(
+    call: Call, run: Run, first_head: gl.tensor, end_head: gl.tensor, REVERSE: gl.constexpr, C: gl.constexpr
+) -> None:
+    buffers = _allocate(C)
+    count = gl.cdiv(run.end - run.begin, CHUNK)
+    opening = Step(_stage_of(buffers, gl.to_tensor(0)), _chunk_of(call, run, 0, count, REVERSE, C), first_head)
+    _fetch_step(call, opening, REVERSE, C)
+    for head in tl.range(first_head, end_head, disable_licm=True):
+        state = _enter(call, run, head, REVERSE, C)
+        for index in tl.range(count, disable_licm=True):
+            steps, last = (head - first_head) * count + index, index + 1 == count
+            step = Step(_stage_of(buffers, steps), _chunk_of(call, run, index, count, REVERSE, C), head)
+            # The very last step fetches a chunk of no tokens.
+            batch, begin, length, source, target = _chunk_of(call, run, gl.where(last, 0, index + 1), count, REVERSE, C)
+            next_head = head + last.to(gl.int32)
+            following = Place(batch, begin, gl.where(next_head < end_head, length, 0), source, target)
+            ahead = Step(_stage_of(buffers, steps + 1), following, next_head)
+            await_copies(C)
+            state = _retreat(call, step, ahead, state, C) if REVERSE else _advance(call, step, ahead, state, C)
+        _leave(call, run, head, state, REVERSE, C)
+    await_copies(C)
+
+
+@gluon.jit
 def _walk(
     call: Call, document: gl.tuple, first_head: gl.tensor, end_head: gl.tensor, REVERSE: gl.constexpr, C: gl.constexpr
 ) -> None:
-    """In reverse, the children of a fork are met last to first, and each adds its part to those that came before."""
     V: gl.constexpr = C.variant
-    buffers = _allocate(C)
     first, end = runs_of(call.inputs, document, V)
     for done in range(end - first):
         run = load_run(call.inputs, document, end - 1 - done if REVERSE else first + done, V)
-        count = gl.cdiv(run.end - run.begin, CHUNK)
-        opening = Step(_stage_of(buffers, gl.to_tensor(0)), _chunk_of(call, run, 0, count, REVERSE, C), first_head)
-        _fetch_step(call, opening, REVERSE, C)
-        for head in tl.range(first_head, end_head, disable_licm=True):
-            state = _enter(call, run, head, REVERSE, C)
-            for index in tl.range(count, disable_licm=True):
-                steps, last = (head - first_head) * count + index, index + 1 == count
-                step = Step(_stage_of(buffers, steps), _chunk_of(call, run, index, count, REVERSE, C), head)
-                # The very last step fetches a chunk of no tokens.
-                batch, begin, length, source, target = _chunk_of(
-                    call, run, gl.where(last, 0, index + 1), count, REVERSE, C
-                )
-                next_head = head + last.to(gl.int32)
-                following = Place(batch, begin, gl.where(next_head < end_head, length, 0), source, target)
-                ahead = Step(_stage_of(buffers, steps + 1), following, next_head)
-                await_copies(C)
-                state = _retreat(call, step, ahead, state, C) if REVERSE else _advance(call, step, ahead, state, C)
-            _leave(call, run, head, state, REVERSE, C)
-        await_copies(C)
+        if walks_run(document, run, V):
+            _walk_run(call, run, first_head, end_head, REVERSE, C)
 
 
 @cached_kernel(gluon.jit)
@@ -313,21 +346,22 @@ def walk_kernel(
     heads: gl.int32,
     tokens: gl.int32,
     edges: gl.int32,
+    phase: gl.int32,
     C: gl.constexpr,
 ) -> None:
     """The backward's two walks do not depend on each other, so each has tickets of its own."""
-    WAYS: gl.constexpr = 2 if results.out is None else 1
+    both = (phase == DOCUMENTS).to(gl.int32) if results.out is None else 0
     call = Call(inputs, scratch, results, Round(first_head, heads, tokens, edges))
-    documents, long_documents = gl.load(scratch.counters + WALKS), gl.load(scratch.counters + LONG_WALKS)
+    first, documents, long_documents = listed_walks(scratch, phase, gl.constexpr(C.variant))
     bundles = gl.cdiv(heads, SHORT_HEADS)
     ticket = gl.program_id(0)
-    while ticket // WAYS < long_documents * heads + (documents - long_documents) * bundles:
-        past = ticket // WAYS - long_documents * heads
-        index = gl.where(past < 0, ticket // WAYS // heads, long_documents + past // bundles)
-        head = gl.where(past < 0, ticket // WAYS % heads, past % bundles * SHORT_HEADS)
-        document, end = load_walk(scratch, index), gl.minimum(head + gl.where(past < 0, 1, SHORT_HEADS), heads)
-        if WAYS == 2 and ticket % 2 == 0:
+    while ticket >> both < long_documents * heads + (documents - long_documents) * bundles:
+        past = (ticket >> both) - long_documents * heads
+        index = gl.where(past < 0, (ticket >> both) // heads, long_documents + past // bundles)
+        head = gl.where(past < 0, (ticket >> both) % heads, past % bundles * SHORT_HEADS)
+        document, end = load_walk(scratch, first + index), gl.minimum(head + gl.where(past < 0, 1, SHORT_HEADS), heads)
+        if results.out is None and ((~ticket & both) != 0) | (phase == LEAVES_IN_REVERSE):
             _walk(call, document, first_head + head, first_head + end, True, C)
         else:
             _walk(call, document, first_head + head, first_head + end, False, C)
-        ticket = gl.num_programs(0) + gl.atomic_add(scratch.counters + TICKETS, 1, sem="relaxed")
+        ticket = gl.num_programs(0) + gl.atomic_add(scratch.counters + TICKETS + phase, 1, sem="relaxed")
