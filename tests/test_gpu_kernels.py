@@ -47,6 +47,12 @@ def test_the_mma_backward_fits_shared_memory_and_spills_nothing_in_its_loops(arc
     run_script("without_gpu.py", "mma", architecture)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["80", "86", "90"])
+def test_linear_attention_fits_shared_memory_and_spills_nothing_in_its_loops(architecture):
+    run_script("without_gpu.py", "linear", architecture)
+
+
 @pytest.mark.cuda
 @each_config(["size128", "group3", "size256", "everything80", "everything192"], every_arch=["group3"])
 def test_short_and_long_items_follow_each_other_round_every_ring(config):

@@ -101,6 +101,37 @@ def compile_only(architecture, wanted=""):
     return compiled
 
 
+def count_spills(kernel):
+    """Between its first product and its last."""
+    products = re.search(r"HG?MMA.*HG?MMA", kernel.asm["sass"], re.S)
+    return len(re.findall(r"\b(LDL|STL)\b", products[0])) if products else 0
+
+
+def compile_linear_attention(architecture):
+    """The layers of Qwen3.5, bare and with every option, and those of Kimi Linear and Nemotron-H."""
+    from packattn.linear.arguments import Recurrence, RecurrenceGradients, States
+    from packattn.linear.checks import check_recurrence
+    from packattn.linear.gpu import load_recurrence
+
+    compiled, faults = compile_only(architecture), []
+    machine.architecture = lambda device: architecture
+    for layer, key_heads, value_size in (("delta", 2, 128), ("all", 4, 128), ("kda", 4, 128), ("mamba", 1, 64)):
+        key, value = (torch.empty(1, 16, *shape, dtype=torch.bfloat16) for shape in ((key_heads, 128), (4, value_size)))
+        gate, table, everything = torch.empty(1, 16, 4), torch.empty(16, 4, dtype=torch.int32), layer == "all"
+        tensors = key, key, value, key.float() if layer == "kda" else gate, None if layer == "mamba" else gate
+        plan, runs = empty_plan(1, 16, 16, key.device), table if everything else None
+        arguments = Recurrence(*tensors, *plan, "branches" * everything, runs, runs, None, everything)
+        signature = check_recurrence(arguments)
+        launch = load_recurrence(signature._replace(options=signature.options._replace(states=everything)))
+        for gradients in (None, RecurrenceGradients(*tensors)):
+            launch(arguments, value, gradients, States(table, gate, gate) if everything else None)
+            for name, kernel in compiled.items():
+                if (spills := count_spills(kernel)) or kernel.metadata.shared > SHARED_KB[architecture] * 1024:
+                    faults.append((layer, name, gradients is not None, spills, kernel.metadata.shared))
+            compiled.clear()
+    assert not faults, faults
+
+
 def compile_mma_backward(architecture):
     """Each row of its table, bare and with each option that takes registers."""
     from packattn.triton_kernels.ampere import launch
@@ -116,8 +147,7 @@ def compile_mma_backward(architecture):
         variant = variant_for(check(arguments), architecture, tf32=False)
         launch.backward(arguments, variant, Upstream(out, None, out, lse), empty_gradients(arguments, lse))
         (kernel,) = compiled.values()
-        sass = kernel.asm["sass"]
-        spills = len(re.findall(r"\b(LDL|STL)\b", sass[sass.index("HMMA") : sass.rindex("HMMA")]))
+        spills = count_spills(kernel)
         known = (architecture, size, option) == (80, 128, "branches")  # docs/gpu.md says why this one stays
         if spills > known or kernel.metadata.shared > SHARED_KB[architecture] * 1024:
             faults.append((size, option, spills, kernel.metadata.shared))

@@ -45,6 +45,11 @@ def test_as_many_forks_as_the_segments_allow(device, config):
     assert_accurate(build(config, device, [1] * len(parents), parents=parents))
 
 
+@each_config(["delta"])
+def test_more_leaves_than_are_listed_at_once(device, config):
+    assert_accurate(build(config, device, [3] + [1] * 130 + [2], parents=[-1] + [0] * 130 + [-1]))
+
+
 @each_config(["delta", "conv"])
 def test_a_tree_is_the_same_bits_alone_and_after_poison(device, config):
     alone = build(config, device, [40, 35, 3], parents=[-1, 0, 0])

@@ -15,17 +15,17 @@ from linear_oracle import TUNED, assert_accurate, build, recurrence_case
 pytestmark = pytest.mark.cuda
 slow = pytest.mark.slow
 
-# The first few need only the kernels of plain documents.
+# These need few kernels of their own.
 QUICK = {
     "isolated": partial(promises.test_a_document_is_the_same_bits_alone_and_among_poison, value=torch.nan),
     "huge_decays": accuracy.test_small_decays_survive_beside_huge_ones,
     "strong_decay": accuracy.test_a_strong_decay_keeps_the_digits_of_its_small_gradient,
     "positive_decays": accuracy.test_positive_log_decays,
+    "norm": accuracy.test_normalize,
 }
 OTHERS = {
     "overflow": accuracy.test_a_state_that_overflows_is_not_finite_and_stays_in_its_document,
     "offset": accuracy.test_values_with_a_large_offset,
-    "norm": accuracy.test_normalize,
     **{f"decay_{each}": partial(accuracy.test_one_decay_throughout, log_decay=each) for each in (0, -100, -torch.inf)},
     "tail": promises.test_rows_past_the_last_offset_get_zeros_and_reach_nothing,
     "repeatable": promises.test_every_run_gives_the_same_bits,
@@ -36,6 +36,7 @@ OTHERS = {
         paths.test_padded_rows_skip_their_padding, documents=paths.ENDS, with_until=False, dtype=torch.bfloat16
     ),
     "forest": paths.test_a_forest,
+    "many_leaves": paths.test_more_leaves_than_are_listed_at_once,
     "comb": paths.test_as_many_forks_as_the_segments_allow,
     "isolated_tree": paths.test_a_tree_is_the_same_bits_alone_and_after_poison,
     "states": partial(states.test_documents, initial=True),
@@ -72,12 +73,21 @@ def test_beta_at_its_ends(beta, repeated):
 
 
 @slow
+@pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize(("heads", "key_heads", "key_size", "value_size"), [(16, 1, 64, 64), (5, 5, 64, 128)])
-def test_other_heads(heads, key_heads, key_size, value_size):
+def test_other_heads(heads, key_heads, key_size, value_size, normalize):
     """A group of two teams, and heads that do not fill a short document's last ticket."""
     sizes = dict(heads=heads, key_heads=key_heads, key_size=key_size, value_size=value_size)
-    case = recurrence_case([70, 3], device="cuda", tail=1, **sizes)
+    case = recurrence_case([70, 3], device="cuda", tail=1, normalize=normalize, **sizes)
     assert_accurate(case.but(log_decay=case.tensors["log_decay"].bfloat16(), beta=case.tensors["beta"].bfloat16()))
+
+
+@slow
+@pytest.mark.every_arch
+def test_the_norm_on_a_forest_with_states():
+    case = build("tuned_delta", "cuda", **paths.FOREST, tail=3, normalize=True)
+    case.tensors["key"] *= 5
+    assert_accurate(case.with_states())
 
 
 @slow
@@ -108,4 +118,4 @@ def test_a_tree_takes_less_time_than_its_rows_apart():
 
     tree, apart = seconds([1024] + [128] * 8, [-1] + [0] * 8), seconds([1152] * 8, None)
     print(f"modelled: {1e3 * tree:.3f} ms as a tree, {1e3 * apart:.3f} ms apart, a ratio of {tree / apart:.3f}")
-    assert tree < apart / 2
+    assert tree <= 0.4 * apart

@@ -16,8 +16,9 @@ from packattn.triton_kernels.plan.slots import load_spans
 RUN_WORDS = tl.constexpr(len(paths.Runs._fields))
 # What a launch of a walk takes.
 DOCUMENTS, LEAVES, LEAVES_IN_REVERSE, PHASES = (tl.constexpr(index) for index in range(4))
-# The scratch's counters: its documents, how many of those are long, its leaves, its chunks, and each phase's tickets.
-WALKS, LONG_WALKS, LEAF_WALKS, CHUNKS, TICKETS = (tl.constexpr(index) for index in range(5))
+# The scratch's counters: its documents, how many of those are long, its leaves, its chunks, and the tickets that
+# have been drawn: for items, and for each phase's walks.
+WALKS, LONG_WALKS, LEAF_WALKS, CHUNKS, ITEM_TICKETS, TICKETS = (tl.constexpr(index) for index in range(6))
 COUNTERS = TICKETS.value + PHASES.value
 
 
@@ -169,8 +170,8 @@ def count_items(scratch: Scratch, round: Round, HEADS: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def load_item(scratch: Scratch, round: Round, index: tl.tensor, HEADS: tl.constexpr) -> Item:
-    """A chunk, for so many heads. Items go against the walks' order, so each kernel starts on what is still in L2."""
+    """A chunk, for so many heads."""
     teams = round.heads // HEADS
-    words = scratch.chunks + (tl.load(scratch.counters + CHUNKS) - 1 - index // teams).to(tl.int64) * CHUNK_WORDS
+    words = scratch.chunks + (index // teams).to(tl.int64) * CHUNK_WORDS
     place = Place(tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3), tl.load(words + 4))
     return Item(place, round.first_head + index % teams * HEADS, tl.load(words + 5) != 0)

@@ -77,7 +77,7 @@ def _own_tile(inputs: Inputs, row_tokens: tl.tensor, offsets: tl.tensor, WIDTH: 
     batch, tokens = row // rows, row % rows * TOKENS + offsets
     seen_from, seen_to = load_spans(inputs.key_spans, batch, row_tokens, tokens, tokens < row_tokens)
     real, channels = seen_from < seen_to, _own_channels(WIDTH, V)
-    first, _ = load_spans(inputs.query_spans, batch, row_tokens, tokens, real)
+    first, _ = load_spans(inputs.query_spans, batch, row_tokens, tokens, tokens < row_tokens)
     # Padding after a document may see it, so the document ends with the keys of the last query that does.
     _, end = load_spans(inputs.query_spans, batch, row_tokens, seen_to - 1, real)
     return Tile(batch, row_tokens, tokens, channels, real, first, end)
@@ -95,7 +95,7 @@ def _rows(view: View, tile: Tile, tokens: tl.tensor, wanted: tl.tensor, V: tl.co
 def _load(view: View, tile: Tile, tokens: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The tile's channels of some tokens, and zeros where a token is -1."""
     addresses, mask = _rows(view, tile, tokens, tokens >= 0, V)
-    return tl.load(addresses, mask, 0.0).to(tl.float32)
+    return tl.load(addresses, mask, 0.0)
 
 
 @triton.jit
@@ -112,10 +112,15 @@ def _link(inputs: Inputs, tile: Tile, ROW: tl.constexpr, indices: tl.tensor, wan
 
 
 @triton.jit
-def _weights(inputs: Inputs, tile: Tile, back: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    """The weights of the tap that lies so many taps before the token."""
-    addresses = inputs.weight + (V.width - 1 - back) * V.channels + tile.channels
-    return tl.load(addresses, tile.channels < V.channels, 0.0).to(tl.float32)[None, :]
+def _load_weights(inputs: Inputs, tile: Tile, V: tl.constexpr) -> tl.tuple:
+    """A row for each tap, the token's own first, and then any bias."""
+    channels = tile.channels[None, :]
+    rows: tl.tuple = ()
+    for back in tl.static_range(tl.constexpr(V.width)):
+        rows += (tl.load(inputs.weight + (V.width - 1 - back) * V.channels + channels, channels < V.channels, 0.0),)
+    if inputs.bias is not None:
+        rows += (tl.load(inputs.bias + channels, channels < V.channels, 0.0),)
+    return rows
 
 
 @triton.jit
@@ -141,12 +146,17 @@ def _load_taps(inputs: Inputs, tile: Tile, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _convolve(inputs: Inputs, tile: Tile, taps: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    total = tl.zeros_like(taps[0])
-    if inputs.bias is not None:
-        total += tl.load(inputs.bias + tile.channels, tile.channels < V.channels, 0.0).to(tl.float32)[None, :]
+def _add_tap(total: tl.tensor, rows: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    return tl.fma(rows.to(tl.float32), weights.to(tl.float32), total)
+
+
+@triton.jit
+def _convolve(taps: tl.tuple, weights: tl.tuple) -> tl.tensor:
+    total = tl.zeros(taps[0].shape, tl.float32)
+    if len(weights) > len(taps):
+        total += weights[len(taps)]
     for back in tl.static_range(len(taps)):
-        total = tl.fma(taps[back], _weights(inputs, tile, back, V), total)
+        total = _add_tap(total, taps[back], weights[back])
     return total
 
 
@@ -154,12 +164,12 @@ def _convolve(inputs: Inputs, tile: Tile, taps: tl.tuple, V: tl.constexpr) -> tl
 @triton.jit(do_not_specialize=["row_tokens"])
 def convolution_kernel(inputs: Inputs, out: View, row_tokens: tl.tensor, V: tl.constexpr) -> None:
     tile = _own_tile(inputs, row_tokens, tl.arange(0, TOKENS), CHANNELS, V)
-    total = _convolve(inputs, tile, _load_taps(inputs, tile, V), V)
+    total = _convolve(_load_taps(inputs, tile, V), _load_weights(inputs, tile, V))
     _store(out, tile, total * tl.sigmoid(total) if V.silu else total, V)
 
 
 @triton.jit
-def _add_taps(sums: tl.tuple, upstream: tl.tensor, taps: tl.tuple) -> tl.tuple:
+def _add_products(sums: tl.tuple, upstream: tl.tensor, taps: tl.tuple) -> tl.tuple:
     """The sums are in the order of the weights, and then the bias."""
     added: tl.tuple = ()
     for index in tl.static_range(len(taps)):
@@ -174,15 +184,18 @@ def weight_gradient_kernel(
 ) -> None:
     """Write the gradient from before the activation, and the tile's part of those of each tap and of the bias."""
     sums = (tl.zeros([SUMMED_CHANNELS], tl.float32),) * tl.constexpr(V.width + 1)
-    for first in range(0, TOKENS, SUMMED_TOKENS):
-        tile = _own_tile(inputs, row_tokens, first + tl.arange(0, SUMMED_TOKENS), SUMMED_CHANNELS, V)
+    tile = _own_tile(inputs, row_tokens, tl.arange(0, SUMMED_TOKENS), SUMMED_CHANNELS, V)
+    weights = _load_weights(inputs, tile, V)
+    for done in range(SUMMED_TOKENS, TOKENS + 1, SUMMED_TOKENS):
         upstream, taps = _load(grad_out, tile, tl.where(tile.real, tile.tokens, -1), V), _load_taps(inputs, tile, V)
+        following = _own_tile(inputs, row_tokens, done + tl.arange(0, SUMMED_TOKENS), SUMMED_CHANNELS, V)
+        upstream = upstream.to(tl.float32)
         if V.silu:
-            total = _convolve(inputs, tile, taps, V)
+            total = _convolve(taps, weights)
             gate = tl.sigmoid(total)
             upstream *= gate * (1 + total * (1 - gate))
             _store(grad_total, tile, upstream, V)
-        sums = _add_taps(sums, upstream, taps)
+        sums, tile = _add_products(sums, upstream, taps), following
     channels, row = _own_channels(SUMMED_CHANNELS, V), tl.program_id(0) // tl.cdiv(V.channels, SUMMED_CHANNELS)
     parts += row.to(tl.int64) * (V.width + 1) * V.channels + channels
     for index in tl.static_range(len(sums)):
@@ -196,19 +209,20 @@ def input_gradient_kernel(
 ) -> None:
     """Each token gathers from those that read it. In a tree they may be several for one tap."""
     tile = _own_tile(inputs, row_tokens, tl.arange(0, TOKENS), CHANNELS, V)
-    total = tl.zeros([TOKENS, CHANNELS], tl.float32)
+    total, weights = tl.zeros([TOKENS, CHANNELS], tl.float32), _load_weights(inputs, tile, V)
     if inputs.links is not None:
         first_rank = _link(inputs, tile, RANK, tile.tokens, tile.real)
         end_rank = first_rank + tile.real.to(tl.int32)
     for back in tl.static_range(tl.constexpr(V.width)):
-        weights = _weights(inputs, tile, back, V)
         if inputs.links is None:
             readers = tile.tokens + back * V.dilation
-            total = tl.fma(_load(grad_total, tile, tl.where(readers < tile.end, readers, -1), V), weights, total)
+            total = _add_tap(
+                total, _load(grad_total, tile, tl.where(readers < tile.end, readers, -1), V), weights[back]
+            )
         else:
             for index in range(tl.max(end_rank - first_rank)):
                 readers = _link(inputs, tile, TOKEN, first_rank + index, first_rank + index < end_rank)
-                added = tl.fma(_load(grad_total, tile, readers, V), weights, total)
+                added = _add_tap(total, _load(grad_total, tile, readers, V), weights[back])
                 total = tl.where((readers >= 0)[:, None], added, total)
             for _ in range(V.dilation):
                 first_rank = _link(inputs, tile, FIRST_CHILD, first_rank, tile.real)

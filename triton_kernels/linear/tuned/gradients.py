@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from packattn.triton_kernels.ampere.panels import indices
 from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.linear.arguments import Gradients, Inputs, Results, Round, Scratch
-from packattn.triton_kernels.linear.chunks import Item, Place, count_items, load_item
+from packattn.triton_kernels.linear.chunks import ITEM_TICKETS, Item, Place, count_items, load_item
 from packattn.triton_kernels.linear.decays import (
     BETA,
     KEY_FACTOR,
@@ -305,10 +305,11 @@ def gradients_kernel(
         return
     item = load_item(scratch, round, gl.program_id(0), V.team)
     gates = _load_gates(scratch, round, item, C)
-    for index in tl.range(gl.program_id(0), items, gl.num_programs(0), disable_licm=True):
+    index, after = gl.program_id(0), gl.program_id(0) + gl.num_programs(0)
+    while tl.condition(index < items, disable_licm=True):
         # The last item fetches itself again.
-        after = gl.where(index + gl.num_programs(0) < items, index + gl.num_programs(0), index)
-        following = load_item(scratch, round, after, V.team)
+        following = load_item(scratch, round, gl.where(after < items, after, index), V.team)
+        drawn = 2 * gl.num_programs(0) + gl.atomic_add(scratch.counters + ITEM_TICKETS, 1, sem="relaxed")
         task, team = Task(inputs, scratch, results, round, item.chunk), item.first_head // V.team
         buffers = Buffers(
             queries.index(stage),
@@ -352,5 +353,5 @@ def gradients_kernel(
             )
         _store_keys(buffers.query, gradients.query, item.chunk, team, sums[0], C)
         _store_keys(buffers.key, gradients.key, item.chunk, team, sums[1], C)
-        item = following
+        item, index, after = following, after, drawn
     await_copies(C)

@@ -73,14 +73,22 @@ def _load_queries(task: Task, BEGIN: gl.constexpr, V: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _multiply_pairs(task: Task, queries: gl.tuple, DOWN: gl.constexpr, ACROSS: gl.constexpr) -> gl.tuple:
+def _load_keys(task: Task, BEGIN: gl.constexpr) -> gl.tuple:
+    parts: gl.tuple = ()
+    for first in gl.static_range(0, gl.constexpr(task.keys.shape[1]), DEPTH):
+        parts += (task.keys.slice(BEGIN, BLOCK).slice(first, DEPTH, 1).load(WIDE_LEFT),)
+    return parts
+
+
+@gluon.jit
+def _multiply_pairs(task: Task, queries: gl.tuple, keys: gl.tuple, ACROSS: gl.constexpr) -> gl.tuple:
     """The products of a block's queries, and of its keys, with another block's keys."""
-    later, earlier = task.keys.slice(DOWN * BLOCK, BLOCK), task.keys.slice(ACROSS * BLOCK, BLOCK).permute((1, 0))
+    earlier = task.keys.slice(ACROSS * BLOCK, BLOCK).permute((1, 0))
     scores, overlaps = _zeros(), _zeros()
     for part in gl.static_range(len(queries)):
         right = earlier.slice(part * DEPTH, DEPTH, 0).load(WIDE_RIGHT)
         scores = mma_v2(queries[part], right, scores)
-        overlaps = mma_v2(later.slice(part * DEPTH, DEPTH, 1).load(WIDE_LEFT), right, overlaps)
+        overlaps = mma_v2(keys[part], right, overlaps)
     return scores, overlaps
 
 
@@ -101,11 +109,8 @@ def _factors_of(parts: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _find_factors(task: Task, queries: gl.tuple, DOWN: gl.constexpr) -> gl.tuple:
+def _find_factors(task: Task, queries: gl.tuple, keys: gl.tuple, DOWN: gl.constexpr) -> gl.tuple:
     """Those of a block's queries and keys, as columns. Later blocks and kernels get them too."""
-    keys: gl.tuple = ()
-    for part in gl.static_range(len(queries)):
-        keys += (task.keys.slice(DOWN * BLOCK, BLOCK).slice(part * DEPTH, DEPTH, 1).load(WIDE_LEFT),)
     of_queries, of_keys = _factors_of(queries), _factors_of(keys)
     task.gates[3].slice(DOWN * BLOCK, BLOCK).store(of_keys)
     scratch, round, chunk, head = task.scratch, task.round, task.chunk, task.head
@@ -173,8 +178,9 @@ def _find_rows(task: Task, above: gl.tuple, DOWN: gl.constexpr, V: gl.constexpr)
     if DOWN == 0:
         async_copy.wait_group(0)
     later = Running(_gate(task, 0, DOWN, 0), _gate(task, 1, DOWN, 0))
+    keys = _load_keys(task, DOWN * BLOCK)
     if V.normalize:
-        of_queries, of_keys = _find_factors(task, queries, DOWN)
+        of_queries, of_keys = _find_factors(task, queries, keys, DOWN)
     # What the earlier rows of `T` give each block of this one, before its diagonal block acts on that.
     sums: gl.tuple = ()
     for across in gl.static_range(DOWN + 1):
@@ -186,7 +192,7 @@ def _find_rows(task: Task, above: gl.tuple, DOWN: gl.constexpr, V: gl.constexpr)
         )
         if V.delta:
             factors *= _gate(task, 2, across, 1)[None, :]
-        scores, overlaps = _multiply_pairs(task, queries, DOWN, across)
+        scores, overlaps = _multiply_pairs(task, queries, keys, across)
         if V.normalize:
             factors *= _gate(task, 3, across, 1)[None, :]
             scores, overlaps = scores * of_queries, overlaps * of_keys
@@ -225,8 +231,10 @@ def prepare_kernel(
 ) -> None:
     V: gl.constexpr = C.variant
     round = Round(first_head, heads, tokens, edges)
-    for index in tl.range(gl.program_id(0), count_items(scratch, round, 1), gl.num_programs(0), disable_licm=True):
-        chunk, head, _ = load_item(scratch, round, index, 1)
+    items = count_items(scratch, round, 1)
+    for index in tl.range(gl.program_id(0), items, gl.num_programs(0), disable_licm=True):
+        # Last to first, so that the walks start on what is still in L2.
+        chunk, head, _ = load_item(scratch, round, items - 1 - index, 1)
         keys = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, gl.constexpr(V.key_size)], KEYS)
         fetch(keys, inputs.key, chunk, head // V.group, C)
         gates = [gl.allocate_shared_memory(gl.float32, [CHUNK], UNSWIZZLED) for _ in (0, 1, 2, 3)]
