@@ -6,6 +6,7 @@ def test_something(dtype):  # parameters must pickle, and there are no fixtures
 """
 
 import atexit
+import contextlib
 import datetime
 import functools
 import importlib
@@ -107,6 +108,15 @@ def on_two_ranks(test, ranks=RANKS):
 
 
 on_four_ranks = functools.partial(on_two_ranks, ranks=4)
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        folder = [own]
+        dist.broadcast_object_list(folder)
+        yield folder[0]
+        dist.barrier()
 
 
 def gather(tensor, dim=0):
