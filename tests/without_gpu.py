@@ -189,4 +189,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "interpret":
         interpret()
     else:
-        (compile_mma_backward if sys.argv[1] == "mma" else compile_kernels)(int(sys.argv[-1]))
+        {"mma": compile_mma_backward, "linear": compile_linear_attention}.get(sys.argv[1], compile_kernels)(
+            int(sys.argv[-1])
+        )
