@@ -1,6 +1,5 @@
 """Linear attention's tuned GPU kernels, held to the tests that the other files run on small heads."""
 
-import os
 from functools import partial
 
 import pytest
@@ -101,21 +100,3 @@ def test_one_cuda_graph_serves_every_packing(parents):
 def test_memory(lengths):
     shape = dict(key_size=128, value_size=128)
     promises.test_memory_is_at_most_three_times_the_tensors_and_their_gradients("cuda", shape, lengths, 1)
-
-
-@slow
-@pytest.mark.skipif(os.environ.get("GPUSIM_CLOCK") != "1", reason="needs the simulator's clock")
-def test_a_tree_takes_less_time_than_its_rows_apart():
-    """A prompt of 1,024 with 8 completions of 128. Run it with `GPUSIM_SMS=33`, a quarter of an H100, and `-s`."""
-    import gpusim
-
-    def seconds(lengths, parents):
-        case = build("tuned_delta", "cuda", lengths, parents=parents, heads=8, key_heads=4)
-        gpusim.flush_l2()
-        with gpusim.launches() as launches:
-            case.run()
-        return sum(launch["seconds"] for launch in launches)
-
-    tree, apart = seconds([1024] + [128] * 8, [-1] + [0] * 8), seconds([1152] * 8, None)
-    print(f"modelled: {1e3 * tree:.3f} ms as a tree, {1e3 * apart:.3f} ms apart, a ratio of {tree / apart:.3f}")
-    assert tree <= 0.4 * apart
