@@ -45,6 +45,11 @@ def test_as_many_forks_as_the_segments_allow(device, config):
     assert_accurate(build(config, device, [1] * len(parents), parents=parents))
 
 
+@each_config(["delta"])
+def test_more_leaves_than_are_listed_at_once(device, config):
+    assert_accurate(build(config, device, [3] + [1] * 130 + [2], parents=[-1] + [0] * 130 + [-1]))
+
+
 @each_config(["delta", "conv"])
 def test_a_tree_is_the_same_bits_alone_and_after_poison(device, config):
     alone = build(config, device, [40, 35, 3], parents=[-1, 0, 0])
@@ -108,7 +113,7 @@ def test_tables_that_were_changed_are_found_again(device, config):
     case = build(config, device, [40, 35, 3], parents=[-1, 0, 0])
     paths = plan_paths(plan_tree(case.cu_seqlens, case.parents, 78, -1, case.cu_seqlens.device))
     paths.links.fill_(2**30)
-    damaged = paths._replace(chunks=paths.chunks[:1], chunks_before=None)
+    damaged = paths._replace(runs=paths.runs[:1], runs_before=None)
     assert_same_bits(case.run(on_plan(damaged)), case.run())
 
 

@@ -20,6 +20,9 @@ from packattn.triton_kernels.tiles import View
 
 TOKENS, CHANNELS = tl.constexpr(64), tl.constexpr(64)
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+# The weights' gradient is a sum over tokens. So there a thread has its own channels, and takes a few tokens at a time.
+SUMMED_TOKENS, SUMMED_CHANNELS = tl.constexpr(4), tl.constexpr(256)
+SUMMING_OPTIONS = OPTIONS | {"num_warps": 1, "num_stages": 1}
 LINK_ROWS = tl.constexpr(len(Links._fields))
 PREVIOUS, RANK, TOKEN, FIRST_CHILD = (
     tl.constexpr(Links._fields.index(name)) for name in ("previous", "rank", "token", "first_child")
@@ -46,6 +49,8 @@ class Inputs(NamedTuple):
     query_spans: Any
     key_spans: Any
     links: Any
+    last: None = None
+    """arguments.py says why."""
 
 
 class Tile(NamedTuple):
@@ -61,12 +66,18 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _own_tile(inputs: Inputs, row_tokens: tl.tensor, V: tl.constexpr) -> Tile:
-    columns, rows, program = tl.cdiv(V.channels, CHANNELS), tl.cdiv(row_tokens, TOKENS), tl.program_id(0)
-    batch, tokens = program // columns // rows, program // columns % rows * TOKENS + tl.arange(0, TOKENS)
+def _own_channels(WIDTH: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % tl.cdiv(V.channels, WIDTH) * WIDTH + tl.arange(0, WIDTH)
+
+
+@triton.jit
+def _own_tile(inputs: Inputs, row_tokens: tl.tensor, offsets: tl.tensor, WIDTH: tl.constexpr, V: tl.constexpr) -> Tile:
+    """Those of the program's `TOKENS` tokens that lie at some offsets."""
+    rows, row = tl.cdiv(row_tokens, TOKENS), tl.program_id(0) // tl.cdiv(V.channels, WIDTH)
+    batch, tokens = row // rows, row % rows * TOKENS + offsets
     seen_from, seen_to = load_spans(inputs.key_spans, batch, row_tokens, tokens, tokens < row_tokens)
-    real, channels = seen_from < seen_to, program % columns * CHANNELS + tl.arange(0, CHANNELS)
-    first, _ = load_spans(inputs.query_spans, batch, row_tokens, tokens, real)
+    real, channels = seen_from < seen_to, _own_channels(WIDTH, V)
+    first, _ = load_spans(inputs.query_spans, batch, row_tokens, tokens, tokens < row_tokens)
     # Padding after a document may see it, so the document ends with the keys of the last query that does.
     _, end = load_spans(inputs.query_spans, batch, row_tokens, seen_to - 1, real)
     return Tile(batch, row_tokens, tokens, channels, real, first, end)
@@ -84,7 +95,7 @@ def _rows(view: View, tile: Tile, tokens: tl.tensor, wanted: tl.tensor, V: tl.co
 def _load(view: View, tile: Tile, tokens: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The tile's channels of some tokens, and zeros where a token is -1."""
     addresses, mask = _rows(view, tile, tokens, tokens >= 0, V)
-    return tl.load(addresses, mask, 0.0).to(tl.float32)
+    return tl.load(addresses, mask, 0.0)
 
 
 @triton.jit
@@ -101,10 +112,15 @@ def _link(inputs: Inputs, tile: Tile, ROW: tl.constexpr, indices: tl.tensor, wan
 
 
 @triton.jit
-def _weights(inputs: Inputs, tile: Tile, back: tl.constexpr, V: tl.constexpr) -> tl.tensor:
-    """The weights of the tap that lies so many taps before the token."""
-    addresses = inputs.weight + (V.width - 1 - back) * V.channels + tile.channels
-    return tl.load(addresses, tile.channels < V.channels, 0.0).to(tl.float32)[None, :]
+def _load_weights(inputs: Inputs, tile: Tile, V: tl.constexpr) -> tl.tuple:
+    """A row for each tap, the token's own first, and then any bias."""
+    channels = tile.channels[None, :]
+    rows: tl.tuple = ()
+    for back in tl.static_range(tl.constexpr(V.width)):
+        rows += (tl.load(inputs.weight + (V.width - 1 - back) * V.channels + channels, channels < V.channels, 0.0),)
+    if inputs.bias is not None:
+        rows += (tl.load(inputs.bias + channels, channels < V.channels, 0.0),)
+    return rows
 
 
 @triton.jit
@@ -130,21 +146,35 @@ def _load_taps(inputs: Inputs, tile: Tile, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _convolve(inputs: Inputs, tile: Tile, taps: tl.tuple, V: tl.constexpr) -> tl.tensor:
-    total = tl.zeros([TOKENS, CHANNELS], tl.float32)
-    if inputs.bias is not None:
-        total += tl.load(inputs.bias + tile.channels, tile.channels < V.channels, 0.0).to(tl.float32)[None, :]
+def _add_tap(total: tl.tensor, rows: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    return tl.fma(rows.to(tl.float32), weights.to(tl.float32), total)
+
+
+@triton.jit
+def _convolve(taps: tl.tuple, weights: tl.tuple) -> tl.tensor:
+    total = tl.zeros(taps[0].shape, tl.float32)
+    if len(weights) > len(taps):
+        total += weights[len(taps)]
     for back in tl.static_range(len(taps)):
-        total = tl.fma(taps[back], _weights(inputs, tile, back, V), total)
+        total = _add_tap(total, taps[back], weights[back])
     return total
 
 
 @CachedKernel
 @triton.jit(do_not_specialize=["row_tokens"])
 def convolution_kernel(inputs: Inputs, out: View, row_tokens: tl.tensor, V: tl.constexpr) -> None:
-    tile = _own_tile(inputs, row_tokens, V)
-    total = _convolve(inputs, tile, _load_taps(inputs, tile, V), V)
+    tile = _own_tile(inputs, row_tokens, tl.arange(0, TOKENS), CHANNELS, V)
+    total = _convolve(_load_taps(inputs, tile, V), _load_weights(inputs, tile, V))
     _store(out, tile, total * tl.sigmoid(total) if V.silu else total, V)
+
+
+@triton.jit
+def _add_products(sums: tl.tuple, upstream: tl.tensor, taps: tl.tuple) -> tl.tuple:
+    """The sums are in the order of the weights, and then the bias."""
+    added: tl.tuple = ()
+    for index in tl.static_range(len(taps)):
+        added += (sums[index] + tl.sum(upstream * taps[len(taps) - 1 - index], 0),)
+    return added + (sums[len(taps)] + tl.sum(upstream, 0),)  # noqa: RUF005
 
 
 @CachedKernel
@@ -153,20 +183,23 @@ def weight_gradient_kernel(
     inputs: Inputs, grad_out: View, grad_total: View, parts: tl.tensor, row_tokens: tl.tensor, V: tl.constexpr
 ) -> None:
     """Write the gradient from before the activation, and the tile's part of those of each tap and of the bias."""
-    tile = _own_tile(inputs, row_tokens, V)
-    upstream, taps = _load(grad_out, tile, tl.where(tile.real, tile.tokens, -1), V), _load_taps(inputs, tile, V)
-    if V.silu:
-        total = _convolve(inputs, tile, taps, V)
-        gate = tl.sigmoid(total)
-        upstream *= gate * (1 + total * (1 - gate))
-        _store(grad_total, tile, upstream, V)
-    row = (tl.program_id(0) // tl.cdiv(V.channels, CHANNELS)).to(tl.int64)
-    parts += row * (V.width + 1) * V.channels + tile.channels
-    tl.store(parts + V.width * V.channels, tl.sum(upstream, 0), tile.channels < V.channels)
-    for back in tl.static_range(len(taps)):
-        tl.store(
-            parts + (V.width - 1 - back) * V.channels, tl.sum(upstream * taps[back], 0), tile.channels < V.channels
-        )
+    sums = (tl.zeros([SUMMED_CHANNELS], tl.float32),) * tl.constexpr(V.width + 1)
+    tile = _own_tile(inputs, row_tokens, tl.arange(0, SUMMED_TOKENS), SUMMED_CHANNELS, V)
+    weights = _load_weights(inputs, tile, V)
+    for done in range(SUMMED_TOKENS, TOKENS + 1, SUMMED_TOKENS):
+        upstream, taps = _load(grad_out, tile, tl.where(tile.real, tile.tokens, -1), V), _load_taps(inputs, tile, V)
+        following = _own_tile(inputs, row_tokens, done + tl.arange(0, SUMMED_TOKENS), SUMMED_CHANNELS, V)
+        upstream = upstream.to(tl.float32)
+        if V.silu:
+            total = _convolve(taps, weights)
+            gate = tl.sigmoid(total)
+            upstream *= gate * (1 + total * (1 - gate))
+            _store(grad_total, tile, upstream, V)
+        sums, tile = _add_products(sums, upstream, taps), following
+    channels, row = _own_channels(SUMMED_CHANNELS, V), tl.program_id(0) // tl.cdiv(V.channels, SUMMED_CHANNELS)
+    parts += row.to(tl.int64) * (V.width + 1) * V.channels + channels
+    for index in tl.static_range(len(sums)):
+        tl.store(parts + index * V.channels, sums[index], channels < V.channels)
 
 
 @CachedKernel
@@ -175,19 +208,21 @@ def input_gradient_kernel(
     inputs: Inputs, grad_total: View, grad_x: View, row_tokens: tl.tensor, V: tl.constexpr
 ) -> None:
     """Each token gathers from those that read it. In a tree they may be several for one tap."""
-    tile, total = _own_tile(inputs, row_tokens, V), tl.zeros([TOKENS, CHANNELS], tl.float32)
+    tile = _own_tile(inputs, row_tokens, tl.arange(0, TOKENS), CHANNELS, V)
+    total, weights = tl.zeros([TOKENS, CHANNELS], tl.float32), _load_weights(inputs, tile, V)
     if inputs.links is not None:
         first_rank = _link(inputs, tile, RANK, tile.tokens, tile.real)
         end_rank = first_rank + tile.real.to(tl.int32)
     for back in tl.static_range(tl.constexpr(V.width)):
-        weights = _weights(inputs, tile, back, V)
         if inputs.links is None:
             readers = tile.tokens + back * V.dilation
-            total = tl.fma(_load(grad_total, tile, tl.where(readers < tile.end, readers, -1), V), weights, total)
+            total = _add_tap(
+                total, _load(grad_total, tile, tl.where(readers < tile.end, readers, -1), V), weights[back]
+            )
         else:
             for index in range(tl.max(end_rank - first_rank)):
                 readers = _link(inputs, tile, TOKEN, first_rank + index, first_rank + index < end_rank)
-                added = tl.fma(_load(grad_total, tile, readers, V), weights, total)
+                added = _add_tap(total, _load(grad_total, tile, readers, V), weights[back])
                 total = tl.where((readers >= 0)[:, None], added, total)
             for _ in range(V.dilation):
                 first_rank = _link(inputs, tile, FIRST_CHILD, first_rank, tile.real)
@@ -204,10 +239,10 @@ def _inputs(arguments: Convolution) -> Inputs:
     return Inputs(_view(arguments.x), weight, arguments.bias, arguments.queries, arguments.keys, arguments.links)
 
 
-def _tiles(x: Tensor) -> tuple[int, int]:
+def _tiles(x: Tensor, width: tl.constexpr = CHANNELS) -> tuple[int, int]:
     """How many tiles the tokens of all rows make, and how many the channels."""
     batch, tokens, channels = x.shape
-    return batch * triton.cdiv(tokens, TOKENS.value), triton.cdiv(channels, CHANNELS.value)
+    return batch * triton.cdiv(tokens, TOKENS.value), triton.cdiv(channels, width.value)
 
 
 def forward(arguments: Convolution, variant: Variant, out: Tensor) -> None:
@@ -220,7 +255,9 @@ def backward(arguments: Convolution, variant: Variant, grad_out: Tensor, gradien
     grad_total = _view(torch.empty_like(gradients.x) if arguments.silu else grad_out)
     parts = grad_out.new_empty(rows, variant.width + 1, variant.channels, dtype=torch.float32)
     weight_gradient_kernel.launch(
-        rows * columns, (inputs, _view(grad_out), grad_total, parts, tokens, variant), OPTIONS
+        rows * _tiles(grad_out, SUMMED_CHANNELS)[1],
+        (inputs, _view(grad_out), grad_total, parts, tokens, variant),
+        SUMMING_OPTIONS,
     )
     input_gradient_kernel.launch(rows * columns, (inputs, grad_total, _view(gradients.x), tokens, variant), OPTIONS)
     torch.sum(parts, 0, out=gradients.taps)
