@@ -27,7 +27,9 @@ def milliseconds(share: Share, lengths: tuple[int, ...], parents: list[int] | No
     inputs, offsets = linear.random_inputs(linear.adopt(share.of(whole)).shape), whole.offsets.cuda()
     tree = None if parents is None else torch.tensor(parents, device="cuda")
     call = run_once(
-        lambda q, k, v, log_decay, beta: packattn.varlen_linear_attention(q, k, v, log_decay, offsets, beta, None, tree),
+        lambda q, k, v, log_decay, beta: packattn.varlen_linear_attention(
+            q, k, v, log_decay, offsets, beta, None, tree
+        ),
         inputs,
     )
     return 1e3 * share.scale * seconds(call.forward + call.backward)

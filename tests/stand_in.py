@@ -8,7 +8,9 @@ import transformers
 
 
 def save_tiny_model(folder):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    # A causal reranker looks its two answers up. They take the places of bytes that UTF-8 never has.
+    answers = {"\xfe": "yes", "\xff": "no"}
+    alphabet = [answers.get(symbol, symbol) for symbol in sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<end>").save_pretrained(folder)

@@ -179,6 +179,8 @@ def one_good_call_of_each_op():
         ops.varlen_conv1d.default: (x, torch.randn(8, 3), cu_seqlens),
         ops.varlen_linear_attention.default: (query, query, query, torch.zeros(4, 2), cu_seqlens),
     }
+    for name in ("varlen_conv1d", "varlen_linear_attention"):
+        composites[getattr(ops, f"{name}_with_states").default] = composites[getattr(ops, name).default]
     with Watch():
         for (op, inputs), parents in itertools.product(composites.items(), (None, torch.tensor([-1, 0]))):
             op(*inputs, parents=parents)[0].sum().backward()

@@ -17,7 +17,7 @@ FOREST = [1, *[50] * 14, 40, 300, 170, 130], [-1, *[0] * 14, -1, -1, 16, 16]
 
 @pytest.fixture
 def counts(monkeypatch):
-    """A function that runs a case. It gives the result, and each key tile's number of pieces in the order of tickets."""
+    """A function that runs a case. It gives the result, and each key tile's number of pieces, by ticket."""
     query = torch.empty(1, 1, 64, dtype=torch.bfloat16, device="cuda")
     if "Gluon" not in describe(query, query):
         pytest.skip("needs a Gluon backward")

@@ -326,7 +326,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "fac
         (lambda: pair("gemma3_text", use_bidirectional_attention=True), {}, "use_bidirectional_attention"),
         (lambda: pair("gpt2", add_cross_attention=True), {"encoder_hidden_states": torch.randn(3, 4, 32)}, "encoder_h"),
         (lambda: pair("llama"), {"attention_mask": additive(block_diagonal([11]))}, "4-D"),
-        (lambda: pair("llama"), {"use_cache": True}, "cache"),
+        (lambda: pair("llama"), {"output_attentions": True}, "attention"),
     ],
 )
 def test_batches_that_are_not_packed(models, inputs, reason):
@@ -388,10 +388,10 @@ def test_savings():
     with torch.no_grad():
         model(**TWINS)
     model.train()(**labelled(TWINS))
-    model(**TWINS, use_cache=True)
+    model(**TWINS | {"attention_mask": additive(block_diagonal([11]))})
     assert str(packattn.savings(model, reset=True)).splitlines() == [
-        f"66 tokens given, {SHARED + 5 + APART} computed",
-        "not packed in 1 of the batches: the call passes a cache or asks for one",
+        f"99 tokens given, {SHARED + 5 + APART + 33} computed",
+        "not packed in 1 of the batches: its mask is 4-D",
         "not shared in 1 of the batches: each row needs its own dropout or noise, in Dropout",
         "padding computed in 1 of the batches: the script may read its results at masked tokens",
     ]

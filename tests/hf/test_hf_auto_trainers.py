@@ -74,13 +74,13 @@ def trainer_for(name, backend, options, lora=False, prepare=id, **settings):  # 
 
 
 def watch(model):
-    """Count the tokens of each padded batch that the backbone is given with no cache, and those that are needed."""
+    """Count the tokens of each padded batch that the backbone is given with no past, and those that are needed."""
     counts = {"given": 0, "needed": 0}
 
     def count(backbone, args, inputs):
         ids, mask = inputs["input_ids"] if "input_ids" in inputs else args[0], inputs["attention_mask"]
         rows = [row[real != 0].tolist() for row, real in zip(ids, mask[:, -ids.shape[1] :], strict=True)]
-        if inputs.get("use_cache"):
+        if mask.shape[1] > ids.shape[1]:
             return
         counts["given"] += ids.numel()
         # All left padding is one token.

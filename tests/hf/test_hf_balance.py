@@ -150,21 +150,22 @@ def test_split_keeps_little_more_than_half_for_the_backward(name):
             gradient_accumulation_steps=1,
         )
         trainer.train_dataset = [{"input_ids": ids.tolist()} for ids in random_documents([60] * 8)]
-        own, storages, peaks = {each.data_ptr() for each in trainer.model.parameters()}, {}, []
+        storages, peaks = {}, []
 
         def keep(tensor, storages=storages):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
             return tensor.detach()
 
-        def count(*_, own=own, storages=storages, peaks=peaks):
-            peaks.append(sum(size for address, size in storages.items() if address not in own))
+        def count(backbone, *_, storages=storages, peaks=peaks):
+            own = {each.untyped_storage().data_ptr() for each in backbone.parameters()}
+            peaks.append(sum(storage.nbytes() for address, storage in storages.items() if address not in own))
 
         trainer.model.register_forward_pre_hook(lambda *_, storages=storages: storages.clear())
         trainer.model.model.register_forward_hook(count)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             train(trainer, split)
         kept.append(peaks[-1])
-    assert 0 < kept[1] <= 0.6 * kept[0]
+    assert 0 < kept[1] <= 0.6 * kept[0], kept
 
 
 def load_sharded(config, backend, cls):

@@ -86,7 +86,7 @@ def _write_rows(
     FEW: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """List the pieces of a block of tiles. `sums` counts the partial sums before it, and the result those up to its end."""
+    """List the pieces of a block of tiles. `sums` counts the partial sums before it, and the result adds its own."""
     V: tl.constexpr = S.variant
     SLOT_TILES: tl.constexpr = SLOT_TOKENS // S.keys
     tiles, real, slot, key_tiles = _read_block(slots, start, end, FEW_TILES if FEW else BLOCK, S)

@@ -13,7 +13,7 @@ from packattn.triton_kernels.variant import Variant
 
 BUDGET_KEYS = tl.constexpr(2048)
 """A *budget* is the partial sums that a document may have for each key head and this many keys."""
-# The rule is made for a card of about this many multiprocessors, whatever the real one has, so that no bit depends on that.
+# The rule is made for this many multiprocessors, whatever the real card has, so that no bit depends on that.
 PROCESSORS = 128
 # Whole tiles of 128 keys keep a card busy on a pack of 4,096 tokens if it has no more than this many for each key head.
 PROCESSORS_PER_KEY_HEAD = 16
@@ -88,7 +88,7 @@ def scratch_room(variant: Variant, query_tokens: int, key_tokens: int) -> float:
 def choose_split(
     variant: Variant, keys: int, short: int, width: int, token_bytes: float, *, blocks: int, tapers: bool
 ) -> Split:
-    """`token_bytes` is the kernel's other scratch for a token of self-attention, and `blocks` share a multiprocessor."""
+    """`token_bytes` is the kernel's other scratch for a token of self-attention. `blocks` share a multiprocessor."""
     # These count partial sums for each key tile. With `n` of them, a causal document's first tile has `2 * n` pieces.
     room = max(scratch_room(variant, 1, 1) - token_bytes, 0) / (4 * variant.key_heads * width)
     wanted = PROCESSORS / PROCESSORS_PER_KEY_HEAD / variant.key_heads * keys / SLOT_TOKENS / 2

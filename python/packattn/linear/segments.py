@@ -102,12 +102,12 @@ def _plan_history_fake(
 
 
 library.define(
-    "plan_segments(Tensor offsets, Tensor parents, SymInt tokens) -> (Tensor roots, Tensor holders)",
+    "plan_segments(Tensor cu_seqlens, Tensor parents, SymInt tokens) -> (Tensor roots, Tensor holders)",
     _plan_segments,
     _plan_segments_fake,
 )
 library.define(
-    "plan_history(Tensor offsets, Tensor? parents, SymInt tokens, SymInt before, SymInt reach) "
+    "plan_history(Tensor cu_seqlens, Tensor? parents, SymInt tokens, SymInt before, SymInt reach) "
     "-> (Tensor offsets, Tensor places, Tensor history, Tensor tails)",
     _plan_history,
     _plan_history_fake,

@@ -8,7 +8,6 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from packattn.hf import AUTO
-from packattn.hf.models.profile import chosen_backend
 from packattn.hf.state import wrapped_models
 
 
@@ -25,6 +24,7 @@ def balance(trainer: Any, split: int = 1) -> None:
     from transformers import Trainer
 
     from packattn.hf.balance import losses, splitting
+    from packattn.hf.models.profile import chosen_backend
 
     if not isinstance(trainer, Trainer):
         found = f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
