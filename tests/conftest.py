@@ -1,6 +1,7 @@
 """Devices and markers. `-k cuda` selects every test that needs a GPU, real or simulated."""
 
 import os
+from collections import Counter
 from contextlib import nullcontext
 from functools import partial
 
@@ -16,6 +17,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 HAS_CUDA = torch.cuda.is_available()
 SIMULATED = os.environ.get("GPUSIM") == "1"
+CASES = Counter()
 
 
 def pytest_configure(config):
@@ -26,10 +28,23 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "simulated: needs the simulator")
     config.addinivalue_line("markers", "caching_allocator: needs a GPU, and torch's cache, which the simulator has off")
     config.addinivalue_line("markers", "slow: left out unless -m selects it")
+    config.addinivalue_line("markers", "slow_after(count): all but the first so many cases are slow")
     config.addinivalue_line("markers", "every_arch: the small set of GPU tests to repeat on each architecture")
 
 
+def mark_later_cases_slow(item):
+    """Each case that `mode` compiles takes seconds, so a test has two of those by default."""
+    is_compiled = hasattr(item, "callspec") and item.callspec.params.get("mode") == "compiled"
+    marker = item.get_closest_marker("slow_after")
+    if marker or is_compiled:
+        test = item.path, item.originalname
+        CASES[test] += 1
+        if CASES[test] > (marker.args[0] if marker else 2):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_itemcollected(item):
+    mark_later_cases_slow(item)
     if item.get_closest_marker("hardware"):
         item.add_marker(pytest.mark.cuda)
         item.add_marker(pytest.mark.skipif(SIMULATED, reason="needs a real GPU"))

@@ -283,6 +283,7 @@ def test_a_whole_graph_around_the_packing_says_that_it_cannot_pack(backend):
         ("GRPO", "packattn_auto", {}),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_trl_trains_and_evaluates_compiled_with_lora_and_checkpointing(name, attention, settings, options, backend):  # noqa: F811
     results = []
     for compiled in (True, False):

@@ -130,6 +130,7 @@ def test_split_gives_the_same_update_from_half_the_tokens(kind):
 @pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "nemotron_h", "kimi_linear", "mistral"])
 @pytest.mark.parametrize("kind", ["flattened", "dpo"])
 @on_two_ranks
+@pytest.mark.slow_after(6)
 def test_split_hybrids_and_windows(kind, name):
     split, drawn = assert_same_run(kind, 2, name=name, num_train_epochs=1)
     assert split[:, 4:].max() <= 0.6 * drawn[:, 2:].max()

@@ -86,6 +86,7 @@ def test_1_the_masks_values_do_not_break_the_graph():
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["", "checkpointing"])
 @pytest.mark.parametrize("marks", ["position_ids", "cu_seq_lens_q"])
+@pytest.mark.slow_after(2)
 def test_2_fifty_packings_of_one_length_share_one_graph(marks, checkpointing):
     model, eager = pair("llama")
     if checkpointing:
@@ -105,6 +106,7 @@ def test_2_fifty_packings_of_one_length_share_one_graph(marks, checkpointing):
 
 
 @pytest.mark.parametrize("left_out", [(), OFFSETS, ("position_ids",)], ids=["both", "positions", "offsets"])
+@pytest.mark.slow_after(1)
 def test_2_fifty_packings_of_any_length_share_two_graphs(left_out):
     model, eager = pair("mistral", layers=1)
     compiled, backend = compile_whole(model.train())
@@ -192,6 +194,7 @@ def test_5_autocast_stays_on_the_kernels(name, dtype):
 
 
 @pytest.mark.parametrize(("name", "plans"), [("gemma3_text", 2), ("gpt_oss", 2), ("gpt2", 1), ("modernbert", 2)])
+@pytest.mark.slow_after(2)
 def test_other_models_compile_whole(name, plans):
     model, eager = pair(name, AutoModel)
     if name == "gpt_oss":

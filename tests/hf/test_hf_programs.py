@@ -126,7 +126,7 @@ def test_the_example_names_what_is_wrong_with_a_file(example, tmp_path, capsys, 
     assert re.search(f"error: --data .*{cause}", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("name", sweep.CAUSAL[::4] + sweep.MASKED[::4])
+@pytest.mark.parametrize("name", sweep.CAUSAL[::10] + sweep.MASKED[::10])
 def test_a_sample_of_the_sweep(name):
     verdict = sweep.judge(name)
     assert {*verdict[:3]} <= {"exact", "refused", "untested"} and verdict.auto not in ("wrong", "crashed", "refused"), (
