@@ -121,6 +121,7 @@ def test_cuda_other_steps_never_wait_either(step):
     assert any(each.grad is not None and each.grad.any() for each in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.caching_allocator
 def test_cuda_graphs_follow_the_packing():
     model, *eagers = models("llama", "cuda", layers=1)

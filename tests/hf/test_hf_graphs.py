@@ -9,7 +9,7 @@ pytestmark = pytest.mark.caching_allocator
 
 
 @pytest.mark.usefixtures("in_graphs")
-@pytest.mark.parametrize("backend", ["packattn", "packattn_auto"])
+@pytest.mark.parametrize("backend", [pytest.param("packattn", marks=pytest.mark.slow), "packattn_auto"])
 def test_generating_from_a_static_cache(backend):
     """On a GPU, `generate` then compiles its steps for CUDA graphs unasked."""
     config, batch = tiny_config("llama", layers=1), padded(random_documents((9, 4)), "left")

@@ -157,7 +157,8 @@ def _run_later(op: Any, run: Callable[..., Any], call: _Call, home: torch.device
 def _run(op: Any, name: str, is_random: bool, *args: Any, **kwargs: Any) -> Any:
     call = _Call(args, kwargs)
     devices = _devices_of(op, name, call.tensors, kwargs)
-    if name.startswith("bitwise_") and isinstance(args[-1], int):  # torch has unwrapped it, and will not wrap it again.
+    # torch has unwrapped such a number, and will not wrap it again.
+    if name.startswith(("bitwise_", "remainder", "fmod")) and isinstance(args[-1], int | float):
         op = getattr(op.overloadpacket, "Scalar_out" if "out" in kwargs else "Scalar")
     home, run = devices[0], op
     if _synchronises(name, args, kwargs):
