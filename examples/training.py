@@ -17,13 +17,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def make_parser(description: str | None, steps: int, learning_rate: float) -> argparse.ArgumentParser:
+def make_parser(
+    description: str | None, steps: int, learning_rate: float, compiles: bool = True
+) -> argparse.ArgumentParser:
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     parser.add_argument("--steps", type=positive, default=steps, help="of the optimizer")
     parser.add_argument("--learning-rate", type=float, default=learning_rate, help="of AdamW")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu", help="cuda prefers bf16")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu", help="to train on")
+    if not compiles:
+        return parser
     # On a few CPU cores, Inductor takes longer to compile than the whole default run.
     parser.add_argument("--backend", default="inductor" if gpu else "aot_eager", help="of torch.compile")
     parser.add_argument("--save", type=Path, help="a folder for the trained model")
@@ -36,9 +40,9 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str] | None) -> argpa
         parser.error("--device cuda: torch finds no GPU")
     if not 0 < args.learning_rate < math.inf:
         parser.error("--learning-rate must be positive")
-    if args.backend not in torch.compiler.list_backends(exclude_tags=()):
+    if "backend" in args and args.backend not in torch.compiler.list_backends(exclude_tags=()):
         parser.error(f"--backend {args.backend}: torch.compile has no such backend")
-    if args.save and args.save.is_file():
+    if "save" in args and args.save and args.save.is_file():
         parser.error(f"--save {args.save}: this is a file, not a folder")
     return args
 

@@ -47,6 +47,15 @@ def test_smollm2_gives_the_loss_of_its_documents_alone():
         assert_exact(packed, loss_alone(model, documents))
 
 
+def test_the_first_command_shows_the_same_losses_from_fewer_tokens(tiny_model, monkeypatch, capsys):
+    load("examples", "compare", monkeypatch).main(["--model", tiny_model, "--device", "cpu", "--learning-rate", "0.01"])
+    printed = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+    assert len(losses) == 6 and losses[::2] == pytest.approx(losses[1::2], abs=2e-4) and losses[-1] < losses[0]
+    given, computed = re.search(r"([\d,]+) tokens given, ([\d,]+) computed", printed).groups()
+    assert int(computed.replace(",", "")) < 0.7 * int(given.replace(",", ""))
+
+
 def test_the_example_learns_in_one_graph(tiny_model, tmp_path):
     options = ["--model", tiny_model, "--device", "cpu", "--backend", "aot_eager", "--tokens", "512"]
     command = [sys.executable, ROOT / "examples/finetune.py", *options, "--learning-rate", "0.01", "--save", tmp_path]
