@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,11 @@ VALUE = re.compile(r"(?i)[+-]?\.?\d.*|-?(nan|inf|infinity)|n/?a|null|none|#(n/a|
 # 1,024 and 1 024 may be one length or two. 1.000 may be one or a thousand, and 024 is the tail of such a number.
 THOUSANDS = re.compile(r"\d{1,3}([, ]\d{3})+")
 PART_OF_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+|0\d\d")
-LENGTH_NAME = re.compile(r"(?i)(.*[\W_])?((seq|doc)?len(gth)?s?|n?tokens|token.?counts?)( *\(.*\))?")
+LENGTH_NAME = re.compile(
+    r"(?i)(.*[\W_])?((seq|doc)?len(gth)?s?|n?tok(en)?s|n(um)?.?tok(en)?s?|tok(en)?.?counts?)( *\(.*\))?"
+)
+# A limit, a statistic or another unit, which may have the name of a length.
+OTHER_MEASURE = re.compile(r"(?i)(?<![a-z])(max|min|mean|avg|median|limit|pad|char|byte|word)")
 COUNT_NAME = re.compile(r"(?i)counts?|freq(uency)?")
 TOTAL_NAME = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?")
 # Another column may hold a document's whole text.
@@ -29,6 +34,8 @@ class Row(NamedTuple):
     place: str
     cells: list[Any]
     text: str = ""
+    lines: Sequence[str] = ()
+    """Several, if a cell is quoted across them."""
 
 
 def to_length(cell: Any, place: str) -> int:
@@ -76,23 +83,24 @@ def choose_column(names: list[str], column: str | None) -> int:
             return names.index(column) if column in names else int(column) - 1
         raise ValueError(f"there is no column {column!r}, only {', '.join(named)}")
     found = named if len(named) == 1 else [name for name in named if LENGTH_NAME.fullmatch(name)]
-    if len(found) != 1:
+    if len(found) != 1 or (named[1:] and OTHER_MEASURE.search(found[0])):
         raise ValueError(f"say with --lengths-column which of these holds the lengths: {', '.join(named)}")
     if any(COUNT_NAME.fullmatch(name) for name in named if name != found[0]):
         raise ValueError(f"this may be a histogram. If each row is one document, pass --lengths-column {found[0]}")
+    print(f"The lengths are those in the column {found[0]!r}.", file=sys.stderr)
     return names.index(found[0])
 
 
 def from_table(names: list[str], rows: list[Row], column: str | None) -> list[int]:
     if column == ALL_COLUMNS:
-        return [to_length(cell, place) for place, cells, _ in rows for cell in cells]
+        return [to_length(cell, place) for place, cells, *_ in rows for cell in cells]
     index = choose_column(names, column)
-    for place, cells, text in rows:
+    for place, cells, text, _ in rows:
         if not index < len(cells) <= len(names):
             raise ValueError(f"{place} holds {text[:40]!r}, which does not fit the columns: {', '.join(names)}")
     if rows and TOTAL_NAME.fullmatch(str(rows[-1].cells[0])):
         raise ValueError(f"{rows[-1].place} is a total: remove it")
-    return [to_length(cells[index], place) for place, cells, _ in rows]
+    return [to_length(cells[index], place) for place, cells, *_ in rows]
 
 
 def from_bare_table(rows: list[Row], column: str | None) -> list[int]:
@@ -128,13 +136,31 @@ def from_values(values: Any, column: str | None) -> list[int]:
 def split_rows(lines: list[str], delimiter: str) -> list[Row]:
     """The rows that hold anything, without the empty fields at their ends."""
     reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
+    end = 0
     for fields in reader:
+        begin, end = end, reader.line_num
         cells = [field.strip() for field in fields]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            rows.append(Row(f"line {reader.line_num}", cells, lines[reader.line_num - 1].strip()))
+            rows.append(Row(f"line {begin + 1}", cells, lines[begin].strip(), lines[begin:end]))
     return rows
+
+
+def check_quotes(row: Row, delimiter: str) -> None:
+    """A stray quote joins the lines after it to its own. Those then all have a number where the first has one."""
+
+    def numbers(line: str) -> set[int]:
+        quoted = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        readings = quoted, [cell for cell in line.split(delimiter) if cell or delimiter != " "]
+        return {index for cells in readings for index, cell in enumerate(cells) if NUMBER.fullmatch(cell.strip('"\n '))}
+
+    lines = [line for line in row.lines if line.strip()]
+    if lines[1:] and set.intersection(*map(numbers, lines)):
+        raise ValueError(
+            f"{row.place} holds {row.text[:40]!r}, whose quote joins {len(lines)} lines that look like rows: "
+            "close or remove that quote"
+        )
 
 
 def from_text(text: str, column: str | None) -> list[int]:
@@ -145,7 +171,10 @@ def from_text(text: str, column: str | None) -> list[int]:
         parted = (row for row in split_rows(lines[:1000], delimiter) if row.cells[1:] or row.text.endswith(delimiter))
         return max(Counter(len(row.cells) for row in parted if has_value(row)).values(), default=0)
 
-    rows = split_rows(lines, max("\t;,| ", key=rows_of_one_width))
+    delimiter = max("\t;,| ", key=rows_of_one_width)
+    rows = split_rows(lines, delimiter)
+    for row in rows:
+        check_quotes(row, delimiter)
     start = next((index for index, row in enumerate(rows) if has_value(row)), len(rows))
     # pandas calls an unnamed column 0, and leaves its index with no name.
     if start == 0 and rows and rows[0].cells == ["", "0"]:

@@ -6,6 +6,7 @@ from typing import Any
 import datasets
 import numpy
 import torch
+import torchvision  # noqa: F401  (the processor needs it)
 import transformers
 import trl
 from PIL import Image
@@ -13,7 +14,8 @@ from PIL import Image
 import packattn
 from trainer_data import COMPLETIONS, Example
 from trainer_report import AUTO
-from trainer_steps import Job, reward, spell
+from trainer_steps import Job, spell
+from trl_steps import reward
 from workloads import LAYERS
 
 MARKS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>")

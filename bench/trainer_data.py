@@ -10,6 +10,10 @@ FIRST_WORD = 3
 # Where all-MiniLM-L6-v2 cuts a sentence. No other text is long enough to be cut.
 LONGEST_SENTENCE, LONGEST_TEXT = 256, 4096
 PROMPTS, COMPLETIONS, NEW_TOKENS, SHOTS = 4, 8, 32, 5
+# Of the jobs that only score.
+BATCH_SIZE = 16
+# `group_by_length` sorts this many batches at a time.
+SORTED_BATCHES = 50
 
 Text = list[int]
 # One row of a trainer's dataset, by column.
@@ -68,6 +72,12 @@ class Draw:
 
     def documents(self) -> list[Example]:
         return [{"text": self.about(200)} for _ in range(8)]
+
+    def grouped_documents(self) -> list[Example]:
+        """One of the batches that `group_by_length` would make of such documents."""
+        examples = [example for _ in range(SORTED_BATCHES) for example in self.documents()]
+        begin = 8 * self.lengths.randrange(SORTED_BATCHES)
+        return sorted(examples, key=lambda example: len(example["text"]))[begin : begin + 8]
 
     def equal_documents(self) -> list[Example]:
         return [{"text": self.exactly(200)} for _ in range(8)]

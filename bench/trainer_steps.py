@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,15 +14,12 @@ import huggingface_hub.constants
 import tokenizers
 import torch
 import transformers
-import trl
-from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import packattn
 from timing import synchronize
-from trainer_data import COMPLETIONS, FIRST_WORD, NEW_TOKENS, Example, Text, rows_of
+from trainer_data import COMPLETIONS, FIRST_WORD, Example, Text, rows_of
 from trainer_report import AUTO
 from workloads import SMOLLM2
 
@@ -80,65 +76,8 @@ class Job:
         return self.options(gradient_accumulation_steps=len(self.steps[0]), **sizes, **changes)
 
 
-def reward(completion_ids: list[Text], **_: Any) -> list[float | None]:
-    return [float(sum(ids) % 7) for ids in completion_ids]
-
-
 def spell(text: Text) -> str:
     return "".join(f" {token}" for token in text)
-
-
-def dpo(job: Job, backend: str) -> Any:
-    # A reference with other weights gives a loss that depends on both models.
-    policy, reference, config = (
-        job.model(backend),
-        job.model(backend, seed=1),
-        trl.DPOConfig(**job.options(max_length=None)),
-    )
-    return trl.DPOTrainer(policy, reference, config, train_dataset=job.dataset(), processing_class=job.tokenizer())
-
-
-def grpo(job: Job, backend: str) -> Any:
-    """The completions are drawn beforehand, so that no sampling is timed."""
-    drawn = {spell(example["prompt"]): [*example.values()] for step in job.steps for example in step}
-
-    def roll_out(prompts: list[str], trainer: Any) -> dict[str, Any]:
-        completions = [drawn[prompt][1 + row % COMPLETIONS] for row, prompt in enumerate(prompts)]
-        return {"prompt_ids": [drawn[prompt][0] for prompt in prompts], "completion_ids": completions, "logprobs": None}
-
-    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-    return grouped(job, backend, trl.GRPOConfig(**job.grpo_options()), rollout_func=roll_out)
-
-
-def sampled_grpo(job: Job, backend: str) -> Any:
-    """No completion ends early."""
-    count = max(2, round(NEW_TOKENS * job.args.scale))
-    options = job.grpo_options(
-        max_completion_length=count, generation_kwargs={"min_new_tokens": count, "use_cache": True}
-    )
-    return grouped(job, backend, trl.GRPOConfig(**options))
-
-
-def grouped(job: Job, backend: str, config: Any, **more: Any) -> Any:
-    trainer = trl.GRPOTrainer(
-        job.model(backend), reward, config, job.dataset(), processing_class=job.tokenizer(), **more
-    )
-    if backend == AUTO:
-        packattn.group_by_prompt(trainer)
-    return trainer
-
-
-def sft(job: Job, backend: str) -> Any:
-    config = trl.SFTConfig(**job.options(max_length=None))
-    return trl.SFTTrainer(job.model(backend), config, train_dataset=job.dataset(), processing_class=job.tokenizer())
-
-
-def embedding(job: Job, backend: str) -> Any:
-    for part in (job.model("sdpa"), job.tokenizer()):
-        part.save_pretrained(job.folder)
-    model = SentenceTransformer(str(job.folder), device=job.args.device, model_kwargs={"attn_implementation": backend})
-    config = SentenceTransformerTrainingArguments(**job.options())
-    return SentenceTransformerTrainer(model, config, job.dataset(), loss=MultipleNegativesRankingLoss(model))
 
 
 class Stopwatch(transformers.TrainerCallback):

@@ -26,8 +26,9 @@ from workloads import LAYERS, SMOLLM2
 
 OPTIONS = ("cases", "backends", "vocabularies", "scale", "resume")
 SETTINGS = ("dtype", "seed", "scale", "clock")
-BACKENDS = {"cpu": ["sdpa", "eager", "packattn"], "cuda": ["sdpa", "eager", "packattn", "flex_attention"]}
-PACKAGES = ("transformers", "trl", "sentence-transformers")
+PACKAGES = ("transformers", "trl", "sentence-transformers", "lm_eval")
+# For any training script as it is, with the real vocabulary.
+SCRIPT_TARGET = 2
 # The targets' vocabulary gives the output head about the share of the work that it has in a large model.
 TARGET_VOCABULARY, SMALLEST_VOCABULARY = 8192, 16
 MINILM_LAYERS, MINILM_VOCABULARY = 6, 30522
@@ -54,24 +55,24 @@ class Case:
 
 
 STEPS = {
-    "dpo": Case("DPO", "preferences", "trainer_steps:dpo", 2.5),
-    "grpo": Case("GRPO update", "rollouts", "trainer_steps:grpo", 3.5),
-    "sft": Case("Padded SFT", "documents", "trainer_steps:sft", 2),
-    "minilm": Case("MiniLM training", "sentence_pairs", "trainer_steps:embedding", 3, encoder=True),
+    "dpo": Case("DPO", "preferences", "trl_steps:dpo", 2.5),
+    "grpo": Case("GRPO update", "rollouts", "trl_steps:grpo", 3.5),
+    "sft": Case("Padded SFT", "documents", "trl_steps:sft", 2),
+    "minilm": Case("MiniLM training", "sentence_pairs", "embedding_steps:embedding", 3, encoder=True),
 }
 REAL: dict[str, Any] = {"rival": "sdpa", "vocabulary": SMOLLM2["vocab_size"]}
 SAMPLING = {
-    "generate": Case("generate, 2 prompts x 8", "prompts", "inference_steps:Generate", 3.5, **REAL),
-    "generate-one": Case("generate, 1 prompt", "one_prompt", "inference_steps:GenerateOnce", 1, **REAL),
-    "generate-distinct": Case("generate, 4 prompts", "four_prompts", "inference_steps:GenerateOnce", 1, **REAL),
-    "grpo-sampled": Case("GRPO with sampling", "prompts", "trainer_steps:sampled_grpo", 2.5, **REAL),
-    "reranker": Case("Causal reranker", "queries", "inference_steps:Reranker", None, **REAL),
+    "generate": Case("generate, 2 prompts x 8", "prompts", "generate_steps:Generate", 3.5, **REAL),
+    "generate-one": Case("generate, 1 prompt", "one_prompt", "generate_steps:GenerateOnce", 1, **REAL),
+    "generate-distinct": Case("generate, 4 prompts", "four_prompts", "generate_steps:GenerateOnce", 1, **REAL),
+    "grpo-sampled": Case("GRPO with sampling", "prompts", "trl_steps:sampled_grpo", 2.5, **REAL),
+    "reranker": Case("Causal reranker", "queries", "embedding_steps:Reranker", None, **REAL),
 }
 # These need a package that the `bench` extra lacks: torchvision, and lm-eval.
 EXTRAS = {
     "dpo-pictures": Case("DPO on Qwen3-VL", "picture_preferences", "picture_steps:dpo", 1.8, "sdpa"),
     "grpo-pictures": Case("GRPO update on Qwen3-VL", "picture_rollouts", "picture_steps:grpo", 4, "sdpa"),
-    "lm-eval": Case("lm-eval, 5-shot", "questions", "inference_steps:Harness", 3, **REAL),
+    "lm-eval": Case("lm-eval, 5-shot", "questions", "harness_steps:Harness", 3, **REAL),
 }
 CASES = {
     **STEPS,
@@ -81,19 +82,21 @@ CASES = {
         )
         for name, case in STEPS.items()
     },
-    "unpadded": Case("SFT with nothing to drop", "equal_documents", "trainer_steps:sft", 1 / 1.03, rival="packattn"),
+    "unpadded": Case("SFT with nothing to drop", "equal_documents", "trl_steps:sft", 1 / 1.03, rival="packattn"),
+    "sft-grouped": Case("SFT with group_by_length", "grouped_documents", "trl_steps:sft", 1 / 1.03, **REAL),
     **SAMPLING,
     **EXTRAS,
 }
-DEFAULT_CASES = [name for name in CASES if name not in EXTRAS]
+DEFAULT_CASES = ["dpo", "sft", "sft-grouped", "grpo-sampled", "minilm", "generate"]
 
 
 def add_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
-    text = f"the default is {', '.join(DEFAULT_CASES)}. With torchvision and lm-eval there are also {', '.join(EXTRAS)}"
+    others = [name for name in CASES if name not in DEFAULT_CASES]
+    text = f"the default is {', '.join(DEFAULT_CASES)}. There are also {', '.join(others)}"
     add("--cases", nargs="+", choices=CASES, metavar="NAME", help=text)
-    add("--backends", nargs="+", metavar="NAME", help="values of attn_implementation to compare with")
-    add("--vocabularies", nargs="+", type=int, metavar="N", help="default 8192 49152; they shrink with --layers")
+    add("--backends", nargs="+", metavar="NAME", help="values of attn_implementation to compare with (default sdpa)")
+    add("--vocabularies", nargs="+", type=int, metavar="N", help="default 49152; they shrink with --layers")
     add("--scale", type=float, help="multiplies every length (default 1)")
     add("--resume", action="store_true", default=None, help="keep the results in STEM.json, and add those it lacks")
 
@@ -102,14 +105,15 @@ def choose_results(args: argparse.Namespace) -> list[Result]:
     """What to measure. A vocabulary shrinks with the depth, so that the head keeps its share of the work."""
     results = []
     for name in dict.fromkeys(args.cases or DEFAULT_CASES):
-        case, nominal = CASES[name], args.vocabularies or [TARGET_VOCABULARY, SMOLLM2["vocab_size"]]
+        case, nominal = CASES[name], args.vocabularies or [SMOLLM2["vocab_size"]]
         has_head = not case.rival and not case.encoder
         for full in dict.fromkeys(nominal if has_head else [MINILM_VOCABULARY if case.encoder else case.vocabulary]):
             depth = MINILM_LAYERS if case.encoder else LAYERS
             layers = min(args.layers, depth) if case.encoder else args.layers
             result = {"case": name, "title": case.title, "layers": layers, "full_vocabulary": full}
             result["vocabulary"] = max(round(full * layers / depth), SMALLEST_VOCABULARY)
-            result["target"] = case.target if args.scale == 1 and (full == case.vocabulary or not has_head) else None
+            targets = {SMOLLM2["vocab_size"]: SCRIPT_TARGET, case.vocabulary: case.target}
+            result["target"] = (targets.get(full) if has_head else case.target) if args.scale == 1 else None
             results.append(result)
     return results
 
@@ -125,7 +129,7 @@ def measure(result: Result, args: argparse.Namespace, folder: Path) -> Result:
     job = trainer_steps.Job(args, case.encoder, result["layers"], result["vocabulary"], examples, scales, folder)
     step = pkgutil.resolve_name(case.step)
     make = step if isinstance(step, type) else partial(trainer_steps.InTrainer, make=step)
-    names = list(dict.fromkeys([AUTO, *([case.rival] if case.rival else args.backends or BACKENDS[args.device])]))
+    names = list(dict.fromkeys([AUTO, *([case.rival] if case.rival else args.backends or ["sdpa"])]))
     contenders: dict[str, Any] = {}
     steps: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     failed: dict[str, str] = {}
@@ -159,13 +163,20 @@ def disagreement(step: dict[str, float], ours: dict[str, float], tolerance: floa
     return None
 
 
+def check_packages(name: str) -> None:
+    try:
+        pkgutil.resolve_name(CASES[name].step)
+    except ModuleNotFoundError as error:
+        remedy = error.name if name in EXTRAS else "'.[bench]'"
+        raise SystemExit(f"--cases {name} needs {error.name}: pip install {remedy}") from error
+
+
 def start(args: argparse.Namespace) -> dict[str, Any]:
     """A new record of a run, or the saved one if it is to be resumed."""
     record = report.environment(args.device) | {name: getattr(args, name) for name in SETTINGS}
-    try:
-        record["versions"] |= {name: importlib.metadata.version(name) for name in PACKAGES}
-    except importlib.metadata.PackageNotFoundError as error:
-        raise SystemExit(f"{error.name} is not installed: pip install '.[bench]'") from error
+    record["versions"] |= {
+        name: found.version for name in PACKAGES for found in importlib.metadata.distributions(name=name)
+    }
     path = Path(f"{args.out}.json")
     if not args.resume or not path.exists():
         return record | {"trainers": []}
@@ -190,6 +201,8 @@ def run(args: argparse.Namespace) -> int:
         raise SystemExit(f"--vocabularies must be at least {SMALLEST_VOCABULARY}")
     if args.resume and not args.out:
         raise SystemExit("--resume needs --out")
+    for name in args.cases or DEFAULT_CASES:
+        check_packages(name)
     # One thread never waits, so its CPU time is the time that it would take with the core to itself.
     args.clock = "cpu_seconds" if args.device == "cpu" and torch.get_num_threads() == 1 else "seconds"
     record = start(args)

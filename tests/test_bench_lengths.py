@@ -134,3 +134,32 @@ def test_packs_stand_for_the_whole_of_a_sorted_file(tmp_path):
 def test_only_a_packs_last_document_and_those_longer_than_a_pack_are_cut():
     assert sample_packs([3000] * 9, 4096, 2, 0) == [(3000, 1096)] * 2
     assert Counter(sample_packs([9000, 2048, 2048], 4096, 5, 0)) == {(4096,): 1, (2048, 2048): 1}
+
+
+@pytest.mark.parametrize("header", ["max_length,n_tok", "max_length,size", "char_len,size", "length,num_tokens"])
+def test_it_asks_when_two_columns_could_be_meant(tmp_path, header):
+    content = f"{header}\n4096,812\n4096,77\n4096,3000\n"
+    with pytest.raises(ValueError, match=f"which of these holds the lengths: {header.replace(',', ', ')}"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, header.split(",")[1]) == LENGTHS
+
+
+def test_it_names_the_column_that_it_took(tmp_path, capsys):
+    assert read(tmp_path, "id,n_tok\n1,812\n2,77\n3,3000\n") == LENGTHS
+    assert "'n_tok'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'length|text\n812|"a\n77|b\n3000|c\n',
+        'length|text\n812|"a\n77|b"\n3000|c\n',
+        'text|length\n"a|812\n"b|77\nc|3000\n',
+        'text|length\n"a|812\nb|77\na 5" disk|3000\n',
+        'length\n"812\n77\n3000\n',
+    ],
+)
+def test_a_stray_quote_drops_no_row(tmp_path, rows, delimiter):
+    with pytest.raises(ValueError, match=r"line 2 holds .*quote"):
+        read(tmp_path, rows.replace("|", delimiter))
