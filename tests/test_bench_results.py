@@ -91,12 +91,12 @@ def test_the_readme_gives_the_saved_figures_and_their_commit(name, rows):
         assert f"{row} | {run['source']['commit']} | {figures} | **{mean:.2f}** |" in readme
 
 
-def test_the_readme_names_the_gpu_peers_that_ran_and_those_that_did_not():
+def test_the_docs_name_the_gpu_peers_that_ran_and_those_that_did_not():
     run = json.loads((ROOT / "bench/results/gpu.json").read_text(encoding="utf-8"))
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/status.md").read_text(encoding="utf-8")
     ran = set(report.peers_timed(next(iter(grouped(run["results"]).values())))[0])
     timed, absent = (
-        set(re.findall(r"`([\w-]+)`", re.search(rf"\*\*{title}:\*\*(.*?)\n[-\n]", readme, re.S)[1]))
+        set(re.findall(r"`([\w-]+)`", re.search(rf"\*\*{title}:\*\*(.*?)\n[-\n]", page, re.S)[1]))
         for title in ("Timed on the H100", "Not timed")
     )
     # The last two stand aside on these workloads by design.

@@ -1,0 +1,1 @@
+"""What other frameworks load by an entry point. Nothing else imports these."""
