@@ -16,6 +16,12 @@ class Plugin(BasePlugin):
     def get_input_args(self) -> str:
         return f"{__name__}.Arguments"
 
+    def register(self, cfg: Any) -> None:
+        """Axolotl's LoRA kernels are on by default, and replace the layers' code, which would stop the packing."""
+        if cfg.get("packattn"):
+            for part in ("mlp", "qkv", "o", "embedding"):
+                cfg.setdefault(f"lora_{part}_kernel", False)
+
     def pre_model_load(self, cfg: Any) -> None:
         if not cfg.packattn:
             return
