@@ -15,6 +15,7 @@ from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.huge_scores import correct_huge_rows, is_huge, pack_normalisers
 from packattn.triton_kernels.pieces.listing import list_pieces
 from packattn.triton_kernels.pieces.rule import Pieces, Split
+from packattn.triton_kernels.pieces.tickets import first_tuned_slot
 from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, grid_size, load_slot, load_spans, slots_over
 from packattn.triton_kernels.tiles import (
     Backward,
@@ -135,9 +136,9 @@ def prepare_rows(
             tl.store(normalisers + row_offsets(rows, tokens, V), uncorrected, rows.real & ~is_huge(saved_lse))
         for first_row in range(start, end_of_rows(slot, start, V), ROWS):
             queries = query_rows(spans, tokens, slot, key_head, first_row, V, ROWS)
-            read = (
-                _without_one_pass_starts(inputs, token_counts[1], slot, queries, SHORT) if ONE_PASS_STARTS else queries
-            )
+            read = queries
+            if ONE_PASS_STARTS:
+                read = _without_one_pass_starts(inputs, token_counts[1], slot, queries, V, SHORT)
             output = load_tile(outs, read, V, True).to(tl.float32)
             grad_out = load_tile(backward.grad_out, read, V, True).to(tl.float32)
             sums = tl.sum(output * grad_out, 1)
@@ -158,12 +159,14 @@ def prepare_rows(
 
 @triton.jit
 def _without_one_pass_starts(
-    inputs: Inputs, key_tokens: tl.tensor, slot: Slot, rows: Rows, SHORT: tl.constexpr
+    inputs: Inputs, key_tokens: tl.tensor, slot: Slot, rows: Rows, V: tl.constexpr, SHORT: tl.constexpr
 ) -> Rows:
     """Leave out the first runs of `SHORT` queries, while they see only a document's first `SHORT` keys."""
     has_more = slot.key_begin + SHORT < slot.key_end
     first_to_see_more, _ = load_spans(inputs.key_spans, slot.batch, key_tokens, slot.key_begin + SHORT, has_more)
     skipped = (tl.where(has_more, first_to_see_more, slot.query_end) - slot.query_begin) // SHORT * SHORT
+    if V.holes:  # the portable kernels need every delta
+        skipped = tl.where(slot.first_slot < first_tuned_slot(inputs.slots, V), 0, skipped)
     real = rows.real & (rows.tokens >= slot.query_begin + skipped)
     return Rows(rows.batch, rows.tokens, rows.heads, real, rows.begin, rows.end)
 

@@ -150,7 +150,7 @@ def configure(variant: Variant) -> Config:
             blocks=1,
             tapers=False,
         ),
-        one_pass_starts=halves == 2 and not (variant.cuts or variant.dropout),
+        one_pass_starts=halves == 2 and not (variant.branches or variant.dropout),
     )
 
 
