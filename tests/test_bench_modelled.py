@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[1] / "bench"))
 
 import clock_errors
+import heads_and_trees
+import renew
 import report
 import run
 from modelled import share
@@ -49,6 +52,10 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, **options):
 
 def saved(name):
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def on_cpu(case):
+    return replace(case, shape=replace(case.shape, device="cpu"))
 
 
 def model(arguments, folder):
@@ -151,6 +158,35 @@ def test_results_that_cannot_be_compared_are_refused(monkeypatch, capsys, names,
     with pytest.raises(SystemExit, match="2"):
         compare(monkeypatch, *(RESULTS / f"{name}.json" for name in names))
     assert message in capsys.readouterr().err
+
+
+def test_renewing_replaces_packattn_and_says_where_the_peers_are_from():
+    old, new = saved("modelled-h100"), saved("modelled-h100")
+    old.pop("peers_from", None)
+    new["date"] = "2030-01-01"
+    for result in new["results"]:
+        result["contenders"] = {"packattn": result["contenders"]["packattn"] | {"peak_bytes": 1}}
+    renewed = renew.renew(renew.renew(old, new), new)
+    for before, after in zip(old["results"], renewed["results"], strict=True):
+        assert after["contenders"].pop("packattn")["peak_bytes"] == 1
+        assert after["contenders"] == {name: each for name, each in before["contenders"].items() if name != "packattn"}
+    assert renewed["date"] == "2030-01-01" and f"kept from a run of {old['date']}" in report.markdown(renewed)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("modelled-a100", "differ in their card and share, cases"), ("gpu", "must be modelled")]
+)
+def test_unlike_runs_are_not_joined(name, message):
+    with pytest.raises(ValueError, match=message):
+        renew.renew(saved("modelled-h100"), saved(name))
+
+
+def test_a_forest_lacks_only_the_pairs_that_its_rows_repeat():
+    forest, rows = heads_and_trees.tree_pair("", 2, 5, 3, 4)
+    pairs = [int(case.visible(slice(None), slice(None)).sum()) for case in map(on_cpu, (forest, rows))]
+    assert pairs == [2 * (15 + 3 * 30), 6 * 45]
+    assert forest.flops()["both"] / rows.flops()["both"] == pytest.approx(pairs[0] / pairs[1])
+    assert forest.tree[1].tolist() == [-1, 0, 0, 0, -1, 4, 4, 4]
 
 
 @pytest.mark.simulated

@@ -13,9 +13,14 @@ UNITS = {
 def notice(run: dict[str, Any]) -> str:
     card, parts, multiprocessors = (run["modelled"][key] for key in ("card", "parts", "multiprocessors"))
     share = f"1/{parts} of the heads ran on {multiprocessors} multiprocessors, and stand for the whole card"
+    origin = run.get("peers_from")
+    peers = (
+        f"The peers are kept from a run of {origin['date']}, at commit {origin['source']['commit']}. " if origin else ""
+    )
     return (
         f"**Every time and ratio here is modelled by the simulator's clock as an {card}. No GPU measured it.** "
         + f"{share}. " * (parts > 1)
+        + peers
         + "The floor is an H100's. " * (card != "H100")
         + "The clock does not see the host or torch's own operators, cannot rank unlike kernels that are within 1.4x "
         "of each other, and runs few of the peers. So no target is judged. `tests/gpusim/CLOCK.md` has its errors."
