@@ -145,11 +145,11 @@ __device__ void load_keys_and_values(const Params& params, Shared<C>& shared) {
     // Keys run one tile ahead of values, as the consumers do.
 #pragma unroll 1
     for (int index = key_tiles<C>(tile) - 1, last = -1; index >= 0 || last >= 0;) {
-      // Asking now hides the next tile's ticket and queries. Any sooner, and it might wait while a block is idle.
-      if (index == 0 && elect()) shared.wanted.arrive(use);
       if (index >= 0) load_keys(tile, index, key_use, params.key, shared.key_ring, shared.keys, head_panels<C>(params));
       if (last >= 0)
         load_keys(tile, last, key_use - 1, params.value, shared.value_ring, shared.values, value_panels<C>(params));
+      // Asking now hides the next tile's ticket and queries. Any sooner, and those would hold up these keys.
+      if (index == 0 && elect()) shared.wanted.arrive(use);
       last = index;
       if (index >= 0) index = next_index<C>(params.attention, tile, index), ++key_use;
     }
