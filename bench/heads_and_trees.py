@@ -41,7 +41,8 @@ class Forest(Case):
 
     @cached_property
     def tree(self) -> tuple[Tensor, Tensor]:
-        segments, parents = [0], []
+        segments = [0]
+        parents: list[int] = []
         for length in self.lengths:
             segments += [self.prefix, *[(length - self.prefix) // self.branches] * self.branches]
             parents += [-1, *[len(parents)] * self.branches]
