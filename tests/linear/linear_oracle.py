@@ -167,6 +167,12 @@ def each_config(names=CONFIGS, every_arch=()):
     return pytest.mark.parametrize("config", [pytest.param(name, marks=marks[name]) for name in names])
 
 
+# For a rare variant, whose GPU kernels no other test compiles.
+slow_on_a_gpu = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.slow])]
+)
+
+
 def build(config, device, lengths, **changes):
     return (CONFIGS | TUNED)[config](lengths, device=device, **changes)
 

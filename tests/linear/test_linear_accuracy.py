@@ -15,6 +15,7 @@ from linear_oracle import (
     each_config,
     exact_result,
     recurrence_case,
+    slow_on_a_gpu,
 )
 
 slow = pytest.mark.slow
@@ -173,12 +174,14 @@ def test_the_two_oracles_and_the_reference_agree(kind):
     assert_accurate(case, exact_result(case, chunked), exact)
 
 
+@slow_on_a_gpu
 def test_a_large_group_with_odd_sizes_and_16_bit_gates(device):
     """On a GPU the group is two teams in two rounds, and the key is two parts."""
     case = recurrence_case([35, 2], heads=16, key_size=130, value_size=5, dtype=torch.float16, device=device, tail=1)
     assert_accurate(case.but(log_decay=case.tensors["log_decay"].half(), beta=case.tensors["beta"].half()))
 
 
+@slow_on_a_gpu
 def test_float32_with_a_decay_by_channel_and_no_beta(device):
     assert_accurate(recurrence_case([35, 2], "gated", key_heads=2, value_size=8, dtype=torch.float32, device=device))
 
@@ -212,6 +215,7 @@ def test_the_options_of_the_convolution(device, options):
     assert_accurate(convolution_case([1, 19, 0, 21, 41, 130], tail=2, device=device, **options))
 
 
+@slow_on_a_gpu
 def test_float32_weights_beside_16_bit_inputs(device):
     case, wide = build("conv", device, [3, 70], tail=1), build("conv", device, [3, 70], tail=1, dtype=torch.float32)
     assert_accurate(case.but(weight=wide.tensors["weight"], bias=wide.tensors["bias"]))

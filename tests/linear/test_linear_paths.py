@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from linear_oracle import assert_accurate, assert_same_bits, build, each_config, rows_of
+from linear_oracle import assert_accurate, assert_same_bits, build, each_config, rows_of, slow_on_a_gpu
 
 from oracle import offsets
 from packattn.linear.api import convolve, plan_paths, recur
@@ -19,6 +19,7 @@ def test_a_forest(device, config):
     assert_accurate(build(config, device, **FOREST, tail=3))
 
 
+@slow_on_a_gpu
 def test_a_dilated_convolution_looks_back_through_several_parents(device):
     assert_accurate(build("conv", device, **FOREST, width=3, dilation=3))
 

@@ -11,7 +11,8 @@ import test_linear_states as states
 import torch
 from linear_oracle import TUNED, assert_accurate, build, recurrence_case
 
-pytestmark = pytest.mark.cuda
+# One worker compiles the kernels, which two would do side by side.
+pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("tuned_linear")]
 slow = pytest.mark.slow
 
 # These need few kernels of their own.
