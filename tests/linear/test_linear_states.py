@@ -161,6 +161,15 @@ def test_a_bad_state_is_named(config, parents, change):
         case.but(initial_state=change(case.tensors["initial_state"])).forward()
 
 
+@BOTH
+@each_layout
+def test_a_sparse_tensor_is_named(config, parents):
+    case = build(config, "cpu", [3, 5, 1], parents=parents).with_states()
+    for name, tensor in {**case.tensors, "cu_seqlens": case.cu_seqlens}.items():
+        with pytest.raises(ValueError, match=f"packattn: {name} must be a strided tensor"):
+            case.but(**{name: tensor.to_sparse()}).forward()
+
+
 @each_device_and("delta", "conv")
 @pytest.mark.parametrize("cu_seqlens", [[0, 3, 9], [0, 5, 4], [1, 3, 5], [0.0, 3.0, 8.0], [[0, 3, 8]]], ids=str)
 def test_bad_offsets_are_named(device, config, cu_seqlens):

@@ -64,12 +64,14 @@ def check_dimensions(name: str, tensor: Tensor, *dimensions: str) -> None:
 
 
 def check_dispatchable(**arguments: object) -> None:
-    """Refuse what would fail in torch's dispatcher, before the op could name it."""
+    """Refuse what would fail in torch's dispatcher or its operators, before the op could name it."""
     for name, each in arguments.items():
         if each is None and name in ("x", "weight", "query", "key", "value", "log_decay"):
             raise ValueError(f"packattn: {name} must be a tensor, got None")
         if isinstance(each, Tensor) and is_dtensor(each):
             raise NotImplementedError(f"packattn: {name} is a DTensor, so pass its local heads or channels")
+        if isinstance(each, Tensor) and each.layout != torch.strided:
+            raise ValueError(f"packattn: {name} must be a strided tensor, got {each.layout}")
 
 
 def _check_first(name: str, tensor: Tensor, *dimensions: str) -> tuple[list[int], int, int]:
