@@ -118,6 +118,13 @@ def test_normalize(device, config):
     assert_same_bits(case.run(), result)
 
 
+def assert_float16s_digits(case, names):
+    result, exact = case.run(), exact_result(case)
+    for name in names:
+        error = torch.dist(result[name].cpu().double(), exact[name])
+        assert error < 2 * torch.finfo(torch.float16).eps * exact[name].norm(), name
+
+
 @pytest.mark.parametrize("kind", ["mamba", pytest.param("delta", marks=slow), pytest.param("kda", marks=slow)])
 @pytest.mark.parametrize("large", ["state", "gradient"])
 def test_float16_holds_a_state_or_a_gradient_beyond_its_own_range(device, kind, large):
@@ -131,9 +138,28 @@ def test_float16_holds_a_state_or_a_gradient_beyond_its_own_range(device, kind, 
         case.tensors["key"] /= 1e4
         case.tensors["beta"] *= 4e3
         case.tensors["value"] *= 3
-    result = case.run()
-    for name, exact in exact_result(case).items():
-        assert torch.dist(result[name].cpu().double(), exact) < 2 * torch.finfo(torch.float16).eps * exact.norm(), name
+    assert_float16s_digits(case, ["out", *case.tensors])
+
+
+@pytest.mark.parametrize("kind", ["mamba", pytest.param("delta", marks=slow), pytest.param("kda", marks=slow)])
+@pytest.mark.parametrize(("length", "value", "upstream"), [(1e3, 1e3, 1e3), (1e-3, 1e-2, 1e-3)], ids=["large", "small"])
+def test_float16_holds_the_gradients_of_unit_rows_beyond_its_own_range(device, kind, length, value, upstream):
+    case = recurrence_case([70], kind, dtype=torch.float16, device=device, normalize=True)
+    for name, factor in (("query", length), ("key", length), ("value", value)):
+        case.tensors[name] *= factor
+    case.grad_out *= upstream
+    assert_float16s_digits(case, ["out", "query", "key"])
+
+
+@slow_on_a_gpu
+@pytest.mark.parametrize("kind", ["delta", "kda"])
+@pytest.mark.parametrize(("query", "value", "upstream"), [(1e3, 1e-3, 1e3), (1e-3, 1e4, 1e-3)], ids=["large", "small"])
+def test_a_gradient_of_the_values_beyond_float16s_range_spoils_no_other(device, kind, query, value, upstream):
+    case = recurrence_case([70], kind, dtype=torch.float16, device=device)
+    case.tensors["query"] *= query
+    case.tensors["value"] *= value
+    case.grad_out *= upstream
+    assert_float16s_digits(case, ["out", "key", "log_decay", "beta"])
 
 
 @slow
@@ -175,9 +201,11 @@ def test_the_two_oracles_and_the_reference_agree(kind):
 
 
 @slow_on_a_gpu
-def test_a_large_group_with_odd_sizes_and_16_bit_gates(device):
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_large_group_with_odd_sizes_and_16_bit_gates(device, normalize):
     """On a GPU the group is two teams in two rounds, and the key is two parts."""
-    case = recurrence_case([35, 2], heads=16, key_size=130, value_size=5, dtype=torch.float16, device=device, tail=1)
+    sizes = dict(heads=16, key_size=130, value_size=5)
+    case = recurrence_case([35, 2], **sizes, dtype=torch.float16, device=device, tail=1, normalize=normalize)
     assert_accurate(case.but(log_decay=case.tensors["log_decay"].half(), beta=case.tensors["beta"].half()))
 
 

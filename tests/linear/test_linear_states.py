@@ -193,6 +193,19 @@ def test_gradcheck(kind, parents):
 
 @BOTH
 @each_layout
+def test_vmap_over_the_state_alone(config, parents):
+    case = build(config, "cpu", [3, 5, 1], parents=parents).with_states()
+
+    def forward(state):
+        return case.but(initial_state=state).forward()
+
+    states = torch.stack([case.tensors["initial_state"], case.grad_state])
+    for mapped, alone in zip(torch.func.vmap(forward)(states), zip(*map(forward, states), strict=True), strict=True):
+        assert torch.equal(mapped, torch.stack(alone))
+
+
+@BOTH
+@each_layout
 @pytest.mark.usefixtures("fresh_compiler")
 def test_one_compiled_graph_serves_every_packing(config, parents):
     compiled = torch.compile(build(config, "cpu", []).function, backend="aot_eager", fullgraph=True, dynamic=True)

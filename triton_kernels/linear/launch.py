@@ -125,28 +125,34 @@ def backward(
 ) -> None:
     # A gradient to which several programs contribute is written in float32 parts, and summed here.
     teams, key_parts = variant.group // variant.team, variant.key_parts
-    counts = {"query": teams, "key": teams, "log_decay": 1 if variant.by_channel else key_parts, "beta": key_parts}
+    decay_parts = 1 if variant.by_channel else key_parts
+    counts = {"query": teams, "key": teams, "value": 1, "log_decay": decay_parts, "beta": key_parts}
+    # So is one that a later kernel reads, if float16 would limit its range.
+    normed, half = _takes_unit_copies(arguments, variant), variant.dtype == torch.float16
+    widened = {"query": half and normed, "key": half and normed, "value": half and variant.delta}
     parts = {
         name: whole.new_empty(*whole.shape[:3], count, *whole.shape[3:], dtype=torch.float32)
         for name, count in counts.items()
-        if count > 1 and (whole := getattr(gradients, name)) is not None
+        if (count > 1 or widened.get(name)) and (whole := getattr(gradients, name)) is not None
     }
     room = _room(arguments, variant) - sum(part.nbytes for part in parts.values())
     _differentiate(_call_inputs(arguments, variant, states), variant, grad_out, gradients._replace(**parts), room)
-    for name, part in parts.items():
-        # One at a time: the order of torch's own sum may depend on the number of tokens.
-        getattr(gradients, name).copy_(functools.reduce(Tensor.add_, part.unbind(3)))
-    if _takes_unit_copies(arguments, variant):
-        norm.differentiate(arguments, variant, gradients)
+    # One at a time: the order of torch's own sum may depend on the number of tokens.
+    sums = {name: functools.reduce(Tensor.add_, part.unbind(3)) for name, part in parts.items()}
+    if normed:
+        of_units = sums.pop("query", gradients.query), sums.pop("key", gradients.key)
+        norm.differentiate(arguments, variant, of_units, gradients)
+    for name, total in sums.items():
+        getattr(gradients, name).copy_(total)
 
 
 def _differentiate(
     inputs: Inputs, variant: Variant, grad_out: Tensor, gradients: RecurrenceGradients, room: int
 ) -> None:
+    query, key, value = (each.flatten(2, -2) for each in (gradients.query, gradients.key, gradients.value))
     written = inputs.value
     if variant.delta:
-        written = _view(torch.empty_like(gradients.value, dtype=_between(variant)))
+        written = _view(torch.empty_like(value, dtype=_between(variant)))
         room -= written.data.nbytes
-    results = Results(grad_out=_view(grad_out), written=written, grad_value=_view(gradients.value))
-    query, key = (_view(each.flatten(2, -2)) for each in (gradients.query, gradients.key))
-    _run(inputs, results, Gradients(query, key, gradients.log_decay, gradients.beta), variant, room)
+    results = Results(grad_out=_view(grad_out), written=written, grad_value=_view(value))
+    _run(inputs, results, Gradients(_view(query), _view(key), gradients.log_decay, gradients.beta), variant, room)

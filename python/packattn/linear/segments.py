@@ -25,7 +25,8 @@ def take_rows(tensor: Tensor, indices: Tensor) -> Tensor:
 
 def join_rows(first: Tensor, first_places: Tensor, second: Tensor, second_places: Tensor) -> Tensor:
     """The rows of two tensors, each at a place of its own."""
-    joined = first.new_empty(first.shape[0] + second.shape[0], first.shape[1])
+    # Under `vmap` the result is batched if either is.
+    joined = torch.cat([first[:0], second[:0]]).new_empty(first.shape[0] + second.shape[0], first.shape[1])
     return joined.index_copy_(0, second_places, second).index_copy_(0, first_places, first)
 
 
