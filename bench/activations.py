@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checking import Inputs, random_inputs
-from workloads import Case
+from cases.workloads import Case
+from runner.checking import Inputs, random_inputs
 
 RECORDING = Path(__file__).with_suffix(".npz")
 MODEL, TOKENS, HEAD_SIZE, GROUP = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 64, 3

@@ -17,12 +17,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 import packattn
 import report
+from cases.workloads import LAYERS, SMOLLM2
 from run import positive
-from timing import wall_time
-from trainer_data import Draw, rows_of
-from trainer_report import AUTO
-from trainers import STEPS, TARGET_VOCABULARY, TOLERANCES, disagreement
-from workloads import LAYERS, SMOLLM2
+from runner.timing import wall_time
+from steps.trainer_data import Draw, rows_of
+from steps.trainer_report import AUTO
+from steps.trainers import STEPS, TARGET_VOCABULARY, TOLERANCES, disagreement
 
 CASES = ("sft", "dpo", "grpo")
 BACKENDS = (AUTO, "sdpa")

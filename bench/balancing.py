@@ -21,10 +21,10 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler, get_length_grou
 
 import packattn
 import report
+from cases.workloads import LAYERS, SMOLLM2
 from packattn.hf.balance.costs import read_costs
 from packattn.hf.balance.dealing import Batch, Dealer
-from trainer_data import SIGMA
-from workloads import LAYERS, SMOLLM2
+from steps.trainer_data import SIGMA
 
 # Ranks, rows of a micro-batch and accumulation, with the target.
 SHAPES = {(2, 8, 2): 1.01, (8, 8, 1): 1.04, (8, 4, 4): 1.10, (8, 1, 8): 1.35}

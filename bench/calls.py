@@ -17,12 +17,12 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import packattn
 import report
-from checking import TOLERANCES, random_inputs
+from cases.workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, sized
 from packattn import packing
 from peers import Attend, ours, sdpa_loop
 from run import positive
-from timing import PASSES, SAMPLE_SECONDS, sample
-from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, sized
+from runner.checking import TOLERANCES, random_inputs
+from runner.timing import PASSES, SAMPLE_SECONDS, sample
 
 SHAPES = STANDARD_SHAPES["cpu"]
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from modelled.share import CARDS
-from ratios import Result, timed
 from report import case_label, digits, load, table
+from reporting.ratios import Result, timed
 
 
 def passes(entry: dict[str, Any]) -> dict[str, float]:

@@ -15,10 +15,10 @@ from unittest import mock
 import torch
 
 import packattn
+from cases.workloads import WORKLOADS, Case, Shape, draw_lengths
 from packattn import _C
 from packattn.core.machine import InstructionSet
 from report import table
-from workloads import WORKLOADS, Case, Shape, draw_lengths
 
 TILE_ROWS = 256
 # Heads, key heads, the head size and the value size.

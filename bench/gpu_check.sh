@@ -95,15 +95,15 @@ step_prefixes() { run_bench --variants prefixes --peers flex flex-128 flex-64 sd
 step_trees() { run_bench --prefixes --workloads short single --peers flex --rounds 3 --timeout 180; }
 step_largest() {
   local status=0
-  run_pytest tests/test_hardware.py -k $largest || status=$?
-  PYTHONPATH=$PYTHONPATH:bench run_pytest -p mma_sync tests/test_hardware.py -k $largest || status=$?
+  run_pytest tests/gpu/test_hardware.py -k $largest || status=$?
+  PYTHONPATH=$PYTHONPATH:bench run_pytest -p cases.mma_sync tests/gpu/test_hardware.py -k $largest || status=$?
   return $status
 }
 step_heads() {
   run_bench --variants size-256 size-512 size-96 value-size dropout size-80 size-72 --peers "${quick_peers[@]}" --rounds 3
 }
 step_mma-tests() {
-  PYTHONPATH=$PYTHONPATH:bench run_tests -p mma_sync tests/test_{accuracy,isolation,rows,trees,hardware,graphs,streams}.py
+  PYTHONPATH=$PYTHONPATH:bench run_tests -p cases.mma_sync tests/attention/test_{accuracy,isolation,rows,trees}.py tests/gpu/test_{hardware,graphs,streams}.py
 }
 step_mma-sync() { run_bench --mma-sync --variants standard small-heads size-256; }
 step_realistic() { run_bench --variants realistic --timeout 180; }

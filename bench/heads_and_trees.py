@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 import report
-from measure import ATTENTION
+from cases.workloads import STANDARD_SHAPES, WORKLOADS, Case, draw_lengths, sized
 from modelled.share import CARDS, Share, choose_share, enter_simulator, require_simulator
-from ratios import OURS, timed
+from reporting.ratios import OURS, timed
 from run import positive
-from worker import measure_all
-from workloads import STANDARD_SHAPES, WORKLOADS, Case, draw_lengths, sized
+from runner.measure import ATTENTION
+from runner.worker import measure_all
 
 STANDARD = STANDARD_SHAPES["cuda"][0]
 # Query heads, key heads and their size.

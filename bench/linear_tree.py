@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import torch
 
-import linear
 import packattn
+from cases import linear
 from modelled.share import CARDS, Share, enter_simulator, require_simulator
 
 PROMPT, COMPLETION, COMPLETIONS = 1024, 128, 8

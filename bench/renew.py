@@ -6,7 +6,7 @@ from typing import Any
 
 import report
 from clock_errors import identity
-from ratios import OURS, timed
+from reporting.ratios import OURS, timed
 
 # A modelled peer's time depends on these, and on no machine.
 PEERS_VERSIONS = ("torch", "triton")

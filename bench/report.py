@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from chart import draw
 from modelled.tables import count_rows, kernel_rows, notice
 from provenance import describe_source, source
-from ratios import OURS, Result, fastest_peer, grouped, speedup, timed
+from reporting.chart import draw
+from reporting.ratios import OURS, Result, fastest_peer, grouped, speedup, timed
 
 PACKAGES = (
     *("packattn", "triton", "nvidia-cudnn-frontend", "flash-attn", "flash-attn-3", "flash-attn-4"),

@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-import linear
-import model
 import modelled
 import report
 from activations import split_to_fit
-from chart import draw
-from checking import TOLERANCES
-from lengths import ALL_COLUMNS, parse_lengths, read_lengths
-from measure import ATTENTION
+from cases import linear
+from cases.lengths import ALL_COLUMNS, parse_lengths, read_lengths
+from cases.packs import sample_packs
+from cases.variants import mean_target, target, variants, vary
+from cases.workloads import STANDARD_SHAPES, TREE_TOKENS, WORKLOADS, Case, Shape, draw_lengths, fit
 from modelled.share import CARDS, Share, choose_share, enter_simulator, require_simulator
 from packattn.attention.checks import MAX_HEAD_SIZE
-from packs import sample_packs
 from peers import PEERS
-from ratios import OURS, timed
-from variants import mean_target, target, variants, vary
-from worker import measure_all
-from workloads import STANDARD_SHAPES, TREE_TOKENS, WORKLOADS, Case, Shape, draw_lengths, fit
+from reporting.chart import draw
+from reporting.ratios import OURS, timed
+from runner.checking import TOLERANCES
+from runner.measure import ATTENTION
+from runner.worker import measure_all
+from steps import model
 
 VARIANT_WORKLOADS = ("short", "chat", "single")
 # Real activations change the forward's path only in documents of several tiles.

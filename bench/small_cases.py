@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import torch
 
-import linear
-import mma_sync
-from measure import ATTENTION, Suite
-from ratios import OURS
-from timing import both
-from workloads import Case, Shape, sized
+from cases import linear, mma_sync
+from cases.workloads import Case, Shape, sized
+from reporting.ratios import OURS
+from runner.measure import ATTENTION, Suite
+from runner.timing import both
 
 # Around the tiles' edges, with a ragged end against the end of each tensor.
 LENGTHS = (1, 15, 17, 64, 127, 129, 300, 33)

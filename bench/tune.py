@@ -21,14 +21,14 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from checking import check_results, expected_results, random_inputs
-from measure import describe
+from cases.workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, sized
 from packattn.attention import table as kernels
 from packattn.triton_kernels.portable.table import HOPPER_TILES, TILES, Tiles, TileSet
 from peers import CONTENDERS
-from ratios import OURS
-from timing import both, sample
-from workloads import STANDARD_SHAPES, WORKLOADS, Case, Shape, draw_lengths, sized
+from reporting.ratios import OURS
+from runner.checking import check_results, expected_results, random_inputs
+from runner.measure import describe
+from runner.timing import both, sample
 
 COLUMNS = TileSet._fields
 

@@ -10,7 +10,7 @@ CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" CMAKE_
     python -m pip install --quiet --no-deps --target "$package" .
 
 # The rest of the suite tests Python, compilers and sizes, and would take long.
-[ $# -gt 0 ] || set -- tests/test_{accuracy,cpu_eager,cpu_kernels,cpu_plan,cpu_threads,dropout,errors,intervals,isolation,layouts,options,plans,random,replay,rows,trees}.py \
+[ $# -gt 0 ] || set -- tests/attention/test_{accuracy,dropout,errors,intervals,isolation,layouts,options,plans,random,rows,trees}.py tests/cpu/test_{cpu_eager,cpu_kernels,cpu_plan,cpu_threads}.py tests/pytorch/test_replay.py \
     tests/linear/test_linear_{accuracy,cpu,errors,paths}.py
 
 widest=$(env -u ATEN_CPU_CAPABILITY python -c "import torch; print(torch.backends.cpu.get_cpu_capability())")

@@ -14,8 +14,8 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from triton.runtime import Autotuner
 
 import gpusim
-from checking import Inputs
 from peers import Attend
+from runner.checking import Inputs
 
 Launch = dict[str, Any]
 # An autotuner's launches, which are no part of the call that it tunes.

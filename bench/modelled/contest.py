@@ -11,15 +11,15 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from checking import Inputs
+from cases.workloads import Case
 from gpusim import COUNTERS
-from measure import Announce, Suite, absence, draw_inputs, without_dropout
 from modelled.clock import Launch, run_once, seconds, tuning_by_the_clock
 from modelled.share import Share
 from modelled.tuning import tuned_fla, tuned_flex
 from packattn.triton_kernels.pieces import rule
-from timing import both, peak_memory
-from workloads import Case
+from runner.checking import Inputs
+from runner.measure import Announce, Suite, absence, draw_inputs, without_dropout
+from runner.timing import both, peak_memory
 
 
 def kernel_name(symbol: str) -> str:

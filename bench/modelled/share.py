@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from cases.workloads import Case
 from packattn import _C
 from provenance import ROOT
-from workloads import Case
 
 # The compute capability and the multiprocessors.
 CARDS = {"H100": (90, 132), "A100": (80, 108)}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ratios import Result, timed
+from reporting.ratios import Result, timed
 
 UNITS = {
     **{"sms": "SMs", "tensor": "tensor", "issue": "issue", "float": "float", "integer": "integer"},

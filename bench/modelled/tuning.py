@@ -8,12 +8,12 @@ import torch
 from gpusim_clock import multiprocessors
 from torch import Tensor
 
-import linear
-from checking import Inputs, random_inputs
+from cases import linear
+from cases.workloads import Case, fit
 from modelled.clock import faults, run_once, seconds
 from peers import Attend, flex
 from peers.common import described
-from workloads import Case, fit
+from runner.checking import Inputs, random_inputs
 
 FLEX_TOKENS = 4096
 FLA_LENGTHS = (1024, 1024)

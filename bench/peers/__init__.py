@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import partial
 
 import packattn
-from checking import Inputs
+from cases.workloads import Case, Shape
 from packattn.attention import table
 from packattn.attention.arguments import Options
 from packattn.attention.checks import Signature
 from peers import flash, flex
 from peers.common import Attend, Skip, described
 from peers.sdpa import eager_loop, sdpa_loop, sdpa_mask, sdpa_padded
-from ratios import OURS
-from workloads import Case, Shape
+from reporting.ratios import OURS
+from runner.checking import Inputs
 
 __all__ = ["CONTENDERS", "PEERS", "Attend", "Skip", "our_kernels", "ours", "sdpa_loop"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workloads import Shape
+from cases.workloads import Shape
 
 Attend = Callable[..., Tensor]
 

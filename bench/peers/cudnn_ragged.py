@@ -7,7 +7,7 @@ import cudnn
 import torch
 from torch import Tensor
 
-from workloads import Case
+from cases.workloads import Case
 
 DATA_TYPES = {torch.bfloat16: cudnn.data_type.BFLOAT16, torch.float16: cudnn.data_type.HALF}
 FLOAT = cudnn.data_type.FLOAT

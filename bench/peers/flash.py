@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 from torch.nn.attention import varlen
 
-from checking import Inputs
+from cases.workloads import Case, Shape
 from peers.common import Attend, described, import_peer, refuse, require, require_tensor_cores
-from workloads import Case, Shape
+from runner.checking import Inputs
 
 MAX_FLASH_HEAD = 256
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from checking import Inputs, check_results, expected_results
+from cases.workloads import Case, Shape
 from peers.common import Attend, described, import_peer, refuse, require, require_tensor_cores
-from timing import PASSES, both, quick_time
-from workloads import Case, Shape
+from runner.checking import Inputs, check_results, expected_results
+from runner.timing import PASSES, both, quick_time
 
 DEFAULT_BLOCK = 128
 Options = dict[str, Any]

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from checking import Inputs, plain_attention
+from cases.workloads import Case, Shape
 from peers.common import Attend, refuse, require
 from peers.flash import MAX_FLASH_HEAD
-from workloads import Case, Shape
+from runner.checking import Inputs, plain_attention
 
 # A method that scores this many times the pairs inside the documents cannot win, unless the case is small anyway.
 PADDED_WASTE = 40

@@ -15,7 +15,7 @@ def bench(monkeypatch, tmp_path):
     """Runs the benchmark with narrow models, and returns its status and results."""
     for name in ("trl", "sentence_transformers"):
         pytest.importorskip(name)
-    steps = load("bench", "trainer_steps", monkeypatch)
+    steps = load("bench", "steps.trainer_steps", monkeypatch)
     for shape in (steps.SMOLLM2, steps.MINILM):
         monkeypatch.setitem(shape, "hidden_size", 72)
         monkeypatch.setitem(shape, "intermediate_size", 32)
@@ -31,7 +31,7 @@ def bench(monkeypatch, tmp_path):
 def test_every_case_is_timed_and_checked_and_a_run_resumes(bench, tmp_path, capsys):
     first = bench("--cases grpo")[1]
     capsys.readouterr()
-    trainers = sys.modules["trainers"]
+    trainers = sys.modules["steps.trainers"]
     cases = [name for name in trainers.CASES if name not in trainers.EXTRAS]
     status, results = bench(f"--resume --cases {' '.join(cases)}")
     assert status == 0 and len(results) == len(cases) and results["grpo"] == first["grpo"]
@@ -49,7 +49,7 @@ def test_every_case_is_timed_and_checked_and_a_run_resumes(bench, tmp_path, caps
 
 
 def test_a_contender_with_another_result_fails_the_run(bench, monkeypatch):
-    steps = load("bench", "trainer_steps", monkeypatch)
+    steps = load("bench", "steps.trainer_steps", monkeypatch)
     pack = steps.pack
     monkeypatch.setattr(steps, "pack", lambda rows, shared: pack([row.flip(0) for row in rows], shared))
     status, results = bench("--cases sft-backbone")
@@ -58,7 +58,7 @@ def test_a_contender_with_another_result_fails_the_run(bench, monkeypatch):
 
 def test_a_case_needs_only_its_own_packages(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    monkeypatch.delitem(sys.modules, "embedding_steps", raising=False)
+    monkeypatch.delitem(sys.modules, "steps.embedding_steps", raising=False)
     assert bench("--cases dpo")[0] == 0
     with pytest.raises(SystemExit, match="--cases minilm needs sentence_transformers"):
         bench("--cases dpo minilm")

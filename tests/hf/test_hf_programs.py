@@ -157,7 +157,7 @@ def test_the_sweep_tells_its_outcomes_apart(monkeypatch):
     ],
 )
 def test_the_model_benchmark_gives_each_contender_the_same_step(workload, peers, monkeypatch, tmp_path, capsys):
-    bench = load("bench", "model", monkeypatch)
+    bench = load("bench", "steps.model", monkeypatch)
     # In this process, which saves importing torch for each contender.
     monkeypatch.setattr(bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setitem(bench.SMOLLM2, "vocab_size", 64)

@@ -1,0 +1,1 @@
+"""What is timed: workloads, shapes, and a user's own lengths."""

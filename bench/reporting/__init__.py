@@ -1,0 +1,1 @@
+"""What the tables and the chart make of saved results."""
