@@ -86,7 +86,7 @@ def adopt(case: Any) -> LinearCase:
     """A case whose shape is a `LinearShape`, with these operators' targets."""
     target = case.target and 1
     if target and case.shape in STANDARD_SHAPES[case.shape.device]:
-        target = 4 if case.shape.device == "cpu" else 2 if case.workload in SHORT_WORKLOADS else 1
+        target = 4 if case.shape.device == "cpu" else 2 if case.workload in SHORT_WORKLOADS else 1.25
     return LinearCase(case.variant, case.workload, case.shape, case.lengths, target)
 
 
