@@ -97,6 +97,7 @@ def time_steps(way: str, args: argparse.Namespace) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {"per_device_train_batch_size": 4, "max_steps": args.rounds, "save_strategy": "no"}
         options |= {"use_cpu": True, "ddp_backend": "gloo", "disable_tqdm": True, "ddp_find_unused_parameters": False}
+        options["logging_steps"] = args.rounds  # Trainer gathers the ranks' losses only when it logs them.
         rows = draw(8 * args.rounds, 200, vocabulary, args.seed)
         trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, **options), collate, rows)
         trainer.remove_callback(transformers.PrinterCallback)
