@@ -15,8 +15,7 @@ from packattn.triton_kernels.compat.launcher import cached_kernel
 from packattn.triton_kernels.huge_scores import correct_huge_rows, is_huge, pack_normalisers
 from packattn.triton_kernels.pieces.listing import list_pieces
 from packattn.triton_kernels.pieces.rule import Pieces, Split
-from packattn.triton_kernels.pieces.tickets import first_tuned_slot
-from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, grid_size, load_slot, load_spans, slots_over
+from packattn.triton_kernels.plan.slots import SLOT_TOKENS, Slot, grid_size, load_slot, slots_over
 from packattn.triton_kernels.tiles import (
     Backward,
     Inputs,
@@ -72,7 +71,6 @@ def delta_kernel(
     V: tl.constexpr,
     SHORT: tl.constexpr,
     S: tl.constexpr,
-    ONE_PASS_STARTS: tl.constexpr,
 ) -> None:
     """The first three strides are those of `grad_out`.
 
@@ -97,9 +95,7 @@ def delta_kernel(
     grad_queries = dense(grad_query, tokens, V.heads, V.head_size)
     backward = Backward(grad_outs, grad_queries, unused, unused, normalisers, grad_lse, delta)
     EVERY_NORMALISER: tl.constexpr = counters is None or V.holes
-    prepare_rows(
-        inputs, backward, out, lse, (tokens, key_tokens), V, SHORT, EVERY_NORMALISER, ONE_PASS_STARTS=ONE_PASS_STARTS
-    )
+    prepare_rows(inputs, backward, out, lse, (tokens, key_tokens), V, SHORT, EVERY_NORMALISER)
 
 
 @triton.jit
@@ -115,7 +111,6 @@ def prepare_rows(
     ALSO: tl.constexpr = None,
     held: tl.tuple = None,
     C: tl.constexpr = None,
-    ONE_PASS_STARTS: tl.constexpr = False,
 ) -> None:
     """The delta pass. `ALSO`, unless it is None, is a function that gets `held`, each tile of rows and `C`."""
     ROWS: tl.constexpr = TILE_BYTES // (V.block * V.element_bytes)
@@ -136,11 +131,8 @@ def prepare_rows(
             tl.store(normalisers + row_offsets(rows, tokens, V), uncorrected, rows.real & ~is_huge(saved_lse))
         for first_row in range(start, end_of_rows(slot, start, V), ROWS):
             queries = query_rows(spans, tokens, slot, key_head, first_row, V, ROWS)
-            read = queries
-            if ONE_PASS_STARTS:
-                read = _without_one_pass_starts(inputs, token_counts[1], slot, queries, V, SHORT)
-            output = load_tile(outs, read, V, True).to(tl.float32)
-            grad_out = load_tile(backward.grad_out, read, V, True).to(tl.float32)
+            output = load_tile(outs, queries, V, True).to(tl.float32)
+            grad_out = load_tile(backward.grad_out, queries, V, True).to(tl.float32)
             sums = tl.sum(output * grad_out, 1)
             delta = finish_delta(sums, queries, row_offsets(queries, tokens, V), backward.grad_lse, backward.delta)
             blind = queries.real & (queries.begin >= queries.end)
@@ -155,20 +147,6 @@ def prepare_rows(
         for countdown in range(program, items, stride):
             place = locate_rows(inputs.slots, items - 1 - countdown, V)
             correct_huge_rows(inputs, lse, normalisers, token_counts, *place, V)
-
-
-@triton.jit
-def _without_one_pass_starts(
-    inputs: Inputs, key_tokens: tl.tensor, slot: Slot, rows: Rows, V: tl.constexpr, SHORT: tl.constexpr
-) -> Rows:
-    """Leave out the first runs of `SHORT` queries, while they see only a document's first `SHORT` keys."""
-    has_more = slot.key_begin + SHORT < slot.key_end
-    first_to_see_more, _ = load_spans(inputs.key_spans, slot.batch, key_tokens, slot.key_begin + SHORT, has_more)
-    skipped = (tl.where(has_more, first_to_see_more, slot.query_end) - slot.query_begin) // SHORT * SHORT
-    if V.holes:  # the portable kernels need every delta
-        skipped = tl.where(slot.first_slot < first_tuned_slot(inputs.slots, V), 0, skipped)
-    real = rows.real & (rows.tokens >= slot.query_begin + skipped)
-    return Rows(rows.batch, rows.tokens, rows.heads, real, rows.begin, rows.end)
 
 
 @triton.jit
@@ -198,7 +176,6 @@ def prepare(
     short: int,
     pieces: Pieces | None = None,
     split: Split | None = None,
-    one_pass_starts: bool = False,
 ) -> Tensor:
     """Prepare the irregular documents and those longer than `short`, and return the normalisers."""
     grad_out, grad_lse, out, lse = upstream  # all but `grad_out` are contiguous
@@ -212,7 +189,7 @@ def prepare(
             *(gradients.delta, normalisers, gradients.query, counters, pieces),
             *(*strides(grad_out), *strides(query), *strides(key), out.shape[-3], key.shape[-3]),
             *(0 if counters is None else counters.numel(), arguments.score_scale, float(arguments.softcap)),
-            *(variant, short, split, one_pass_starts),
+            *(variant, short, split),
         ),
         OPTIONS,
     )

@@ -64,21 +64,6 @@ def test_short_and_long_items_follow_each_other_round_every_ring(config):
     assert_same_bits(case.run(), result)
 
 
-@pytest.mark.simulated
-@each_config(["size128"])
-def test_hoppers_delta_pass_skips_the_queries_that_take_one_pass(config):
-    import gpusim
-
-    case, reads = build(config, "cuda", [200]), []
-    if "Gluon wgmma" not in describe(case.query, case.value):
-        pytest.skip("needs the Hopper backward")
-    for causal in (False, True):
-        with gpusim.launches() as seen:
-            case.but(causal=causal).run()
-        reads += [launch["bytes_read"] for launch in seen if launch["name"] == "delta_kernel"]
-    assert reads[0] - reads[1] > 0.8 * 2 * case.grad_out[:64].nbytes
-
-
 @pytest.mark.cuda
 @pytest.mark.xdist_group("wide_extras")
 def test_every_option_past_head_size_128():

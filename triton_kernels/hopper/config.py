@@ -58,8 +58,6 @@ class Config:
     registers: tuple[int, int, int]
     """The registers of a thread in a consumer, in the `dq` warpgroup, and in the loaders and movers."""
     split: Split
-    one_pass_starts: bool
-    """Whether a long document's first queries, which see only its first 64 keys, take a short document's step."""
 
     def tiles(self, query_tokens: int, key_tokens: int) -> int:
         """The most tiles of partial `dq` that any packing of these tokens needs.
@@ -150,7 +148,6 @@ def configure(variant: Variant) -> Config:
             blocks=1,
             tapers=False,
         ),
-        one_pass_starts=halves == 2 and not (variant.branches or variant.dropout),
     )
 
 

@@ -220,12 +220,7 @@ def form_grad_keys(
             # The long ring tells it that the loader has come this far.
             if steps > 0:
                 wait(barriers.step_sent, first_step)
-            long_steps = steps
-            if C.one_pass_starts and HALF == 0 and steps > 0:
-                # In a first key tile, the steps that the second consumer does not visit need only one pass.
-                is_first = Step(*receive(buffers.steps, first_step)).key_tile == 0
-                long_steps = uniform(gl.where(is_first, item.second_half_steps, steps))
-            for index in range(long_steps):
+            for index in range(steps):
                 grad_key, grad_value = _long_step(
                     args,
                     buffers,
@@ -242,14 +237,6 @@ def form_grad_keys(
                 )
                 if (item_use > 0) & (index == 0):
                     _release_item(barriers, item_use - 1)
-            if C.one_pass_starts and HALF == 0:
-                for index in range(long_steps, steps):
-                    half_use, first_key = uniform(2 * item_use), Item(*receive(buffers.items, item_use)).key_begin
-                    grad_key, grad_value = _short_step(
-                        args, buffers, barriers, half_use, first_step + index, first_key, grad_key, grad_value, C, 0
-                    )
-                    if (item_use > 0) & (index == 0):
-                        _release_item(barriers, item_use - 1)
 
         # The gradients leave through the buffers that brought the values and the keys.
         half_use = uniform(2 * item_use + HALF)

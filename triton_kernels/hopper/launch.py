@@ -54,7 +54,7 @@ def backward(arguments: Arguments, variant: Variant, upstream: Upstream, gradien
     counters = empty(arguments.slots, 1 + tiles)
     pieces = allocate_pieces(arguments, config.split)
     normalisers = delta_pass.prepare(
-        arguments, variant, upstream, gradients, counters, config.short, pieces, config.split, config.one_pass_starts
+        arguments, variant, upstream, gradients, counters, config.short, pieces, config.split
     )
     if config.halves == 1:
         portable.backward_short(arguments, variant, upstream, gradients)

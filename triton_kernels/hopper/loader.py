@@ -142,8 +142,7 @@ def _send_long(
     high = gl.cdiv(any_to - slot.query_begin, C.tokens)
     last_begin = slot.query_begin + (high - 1) * C.tokens
     steps = gl.where(any_from < any_to, high - (any_from - slot.query_begin) // C.tokens, 0) * C.group_packs
-    # The second consumer takes every step in which some query sees past the first one's keys, even in a later tile.
-    is_shared = (any_from < any_to) & (second_from < gl.minimum(last_begin + C.tokens, slot.query_end))
+    is_shared = second_from < any_to
     shared_steps = gl.where(is_shared, high - (second_from - slot.query_begin) // C.tokens, 0) * C.group_packs
     skipped, reached = steps_of(piece, steps, TILE)
     steps, shared_steps = reached - skipped, gl.maximum(gl.minimum(shared_steps, reached) - skipped, 0)
