@@ -39,6 +39,8 @@ class Row(NamedTuple):
 
 
 def to_length(cell: Any, place: str) -> int:
+    if isinstance(cell, list):
+        raise ValueError(f"{place} holds a list, which may be a document's tokens: give their number")
     text = str(cell).strip()
     if PART_OF_THOUSANDS.fullmatch(text) or THOUSANDS.fullmatch(text):
         raise ValueError(f"{place} holds {text!r}: write lengths with no thousands separator, decimals or leading zero")
@@ -83,7 +85,7 @@ def choose_column(names: list[str], column: str | None) -> int:
             return names.index(column) if column in names else int(column) - 1
         raise ValueError(f"there is no column {column!r}, only {', '.join(named)}")
     found = named if len(named) == 1 else [name for name in named if LENGTH_NAME.fullmatch(name)]
-    if len(found) != 1 or (named[1:] and OTHER_MEASURE.search(found[0])):
+    if len(found) != 1 or OTHER_MEASURE.search(found[0]):
         raise ValueError(f"say with --lengths-column which of these holds the lengths: {', '.join(named)}")
     if any(COUNT_NAME.fullmatch(name) for name in named if name != found[0]):
         raise ValueError(f"this may be a histogram. If each row is one document, pass --lengths-column {found[0]}")
@@ -117,8 +119,10 @@ def from_values(values: Any, column: str | None) -> list[int]:
     """A list of numbers, of rows or of records, or a dict of columns."""
     if isinstance(values, dict):
         columns = {name: each for name, each in values.items() if isinstance(each, list)}
+        # pandas writes a column as a dict from its index.
+        columns = columns or {name: [*each.values()] for name, each in values.items() if isinstance(each, dict)}
         if not columns:
-            raise ValueError("the JSON object holds no list of lengths")
+            return from_values([values], column)
         return from_values(list(columns.values())[choose_column(list(columns), column)], None)
     items = [(f"item {number}", item) for number, item in enumerate(values, 1)]
     if items and all(isinstance(item, dict) for item in values):

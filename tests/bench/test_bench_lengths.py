@@ -145,6 +145,21 @@ def test_it_asks_when_two_columns_could_be_meant(tmp_path, header):
     assert read(tmp_path, content, header.split(",")[1]) == LENGTHS
 
 
+@pytest.mark.parametrize("name", ["max_length", "n_chars"])
+def test_it_asks_before_it_takes_a_lone_column_of_limits_or_characters(tmp_path, name):
+    content = f"{name}\n812\n77\n3000\n"
+    with pytest.raises(ValueError, match="--lengths-column"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, name) == LENGTHS
+
+
+def test_json_from_pandas_or_of_one_record_or_of_tokens(tmp_path):
+    assert read(tmp_path, '{"id":{"0":1,"1":2,"2":3},"length":{"0":812,"1":77,"2":3000}}') == LENGTHS
+    assert read(tmp_path, '{"id": 1, "length": 812}\n') == [812]
+    with pytest.raises(ValueError, match="a document's tokens: give their number"):
+        read(tmp_path, '{"input_ids": [5, 6]}\n{"input_ids": [7]}\n')
+
+
 def test_it_names_the_column_that_it_took(tmp_path, capsys):
     assert read(tmp_path, "id,n_tok\n1,812\n2,77\n3,3000\n") == LENGTHS
     assert "'n_tok'" in capsys.readouterr().err

@@ -152,7 +152,7 @@ def test_the_clocks_error_is_against_the_measurement_of_the_same_case(monkeypatc
     [
         (["modelled-a100", "gpu"], "different cards: A100, H100"),
         (["gpu"], "no case is both"),
-        (["cpu-model"], "holds no timings"),
+        (["cpu-steps"], "holds no timings"),
     ],
 )
 def test_results_that_cannot_be_compared_are_refused(monkeypatch, capsys, names, message):

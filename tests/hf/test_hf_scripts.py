@@ -531,6 +531,18 @@ def test_each_reason_is_logged_once_with_its_remedy(caplog):
     assert "the hook steer of LlamaRMSNorm" in second and "packattn.tokenwise" in second
 
 
+@pytest.mark.parametrize("batch", [RIGHT, LEFT], ids=["right", "left"])
+@pytest.mark.parametrize("masks_labels", [False, True])
+def test_labels_on_the_padding_are_named_where_they_cost_tokens(caplog, batch, masks_labels):
+    savings._log.cache_clear()
+    model = pair("llama")[0]
+    with caplog.at_level(logging.WARNING, "packattn"):
+        model(**labelled(batch) if masks_labels else {**batch, "labels": batch["input_ids"]})
+    costs = batch is RIGHT and not masks_labels
+    assert ("its masked tokens have labels" in str(packattn.savings(model))) == costs
+    assert ("set those labels to -100" in caplog.text) == costs
+
+
 def test_check_model_on_a_batch_finds_a_false_claim_and_leaves_no_trace():
     model = pair("llama")[0]
     for batch in (RIGHT, labelled(LEFT), pack(SEQUENCES)):

@@ -24,9 +24,13 @@ from packattn.hf.models import families
 from packattn.hf.models.layers import Layers
 from packattn.hf.reason import Reason
 
-NOTHING = Reason("it has no padding or common prefix to drop")
+NOTHING = Reason("it has no padding or common prefix worth dropping")
 HIDDEN_STATES = Reason("its hidden states may need gradients", "Leave output_hidden_states off if nothing reads them")
-IS_READ = Reason("a backward has read its results at masked tokens")
+IS_READ = Reason(
+    "a backward has read its results at masked tokens",
+    "If it should not, mask them out of the loss, and then restart or call packattn.ignore_padding(model)",
+)
+LABELLED = Reason("its masked tokens have labels", "If it should not learn them, set those labels to -100")
 NOT_YET = Reason("no backward has shown yet that nothing reads its results at masked tokens")
 NO_EVIDENCE = Reason(
     "the script may read its results at masked tokens", "If it does not, call packattn.ignore_padding(model)"
@@ -98,6 +102,8 @@ def pack(call: Call, layers: Layers, needs_row: bool) -> Packing:
     if given.layers:
         obstacles[UNMATCHED] = given.misses_pictures()
     flags = {HAS_PADDING: ~needed.all(), IS_PACKED: kinds.starts.any(), IS_SHIFTED: (own != positions).any()}
+    if known is not None and known.read is not None and not call.chain()[-1].profile.one_result_a_row:
+        flags[LABELLED] = (known.read & kinds.attending & ~kinds.inner & ~kinds.blind).any()
     if (alike := pictures_look_alike(call)) is not None:
         flags[ALIKE] = alike
     seeing, joined, reaches = kept & ~kinds.blind, torch.zeros_like(kept), []
@@ -108,7 +114,7 @@ def pack(call: Call, layers: Layers, needs_row: bool) -> Packing:
     prints = None if differ or keeps_rows else given.fingerprints(by_token, kinds.real, *reaches)
     found, true = survey(Survey(kept, kinds.real, kinds.starts, kinds.blind, joined, prints), obstacles | flags)
 
-    padded = padded if HAS_PADDING in true else None
+    padded = (padded if HAS_PADDING in true else None) or (LABELLED if LABELLED in true else None)
     watched = ~needed if padded in (NOT_YET, NO_EVIDENCE) else None
     is_packed, reason = IS_PACKED in true, next((reason for reason in obstacles if reason in true), None)
     if is_continued and (is_packed or not tokens.fills_cache(call) or decide.slices_queries(call)):
